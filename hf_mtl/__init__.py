@@ -1,0 +1,47 @@
+"""A Hugging Face `Trainer` for several tasks at once, with exact per-task gradients in one pass."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `hf-mtl --help` does not wait for torch.
+_HOMES = {
+    "GradientMethod": "methods",
+    "MultiTaskConfig": "config",
+    "MultiTaskModel": "modeling.model",
+    "MultiTaskTrainer": "trainer",
+    "Task": "tasks",
+    "TaskKind": "tasks",
+    "TaskSampler": "sampling",
+    "UserError": "errors",
+    "pipeline": "modeling.inference",
+}
+
+__all__ = [
+    "GradientMethod",
+    "MultiTaskConfig",
+    "MultiTaskModel",
+    "MultiTaskTrainer",
+    "Task",
+    "TaskKind",
+    "TaskSampler",
+    "UserError",
+    "pipeline",
+]
+
+if TYPE_CHECKING:
+    from .config import MultiTaskConfig
+    from .errors import UserError
+    from .methods import GradientMethod
+    from .modeling.inference import pipeline
+    from .modeling.model import MultiTaskModel
+    from .sampling import TaskSampler
+    from .tasks import Task, TaskKind
+    from .trainer import MultiTaskTrainer
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)

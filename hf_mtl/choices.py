@@ -1,0 +1,37 @@
+"""Turn a choice, given as a name, a mapping or an object, into an object."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from .errors import UserError, unknown
+
+T = TypeVar("T")
+
+
+def choose(field: str, choice: Any, base: type[T], classes: Mapping[str, type[T]]) -> T:
+    """Build the dataclass that `choice` names. An object is copied, so that each run starts from its given state."""
+    if isinstance(choice, base):
+        return copy.deepcopy(choice)
+    options = dict(choice) if isinstance(choice, Mapping) else {"name": choice}
+    name = options.pop("name", None)
+    if not isinstance(name, str) or name not in classes:
+        raise unknown(field, name, classes)
+    return build(f"{field} {name!r}", classes[name], options)
+
+
+def build(what: str, cls: type[T], options: Mapping[str, Any]) -> T:
+    """Construct a dataclass from a user's options, checking their names and converting their types."""
+    fields = {field.name: field.type for field in dataclasses.fields(cls) if field.init}  # type: ignore[arg-type]
+    checked = {}
+    for key, value in options.items():
+        if key not in fields:
+            raise unknown(f"option of {what}:", key, fields)
+        try:
+            checked[key] = TypeAdapter(fields[key]).validate_python(value)
+        except ValidationError as error:
+            raise UserError(f"Option {key!r} of {what}: {error.errors()[0]['msg']}.") from None
+    return cls(**checked)

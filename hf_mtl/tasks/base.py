@@ -1,0 +1,63 @@
+"""The interface of a task kind."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from .task import Task
+
+BLANK = -100  # the class index of a unit without a label
+
+
+class TaskKind:
+    """How one kind of task reads labels, and what its head, loss, predictions and metrics are.
+
+    A *cell* is one row's label as the user gave it, with `ClassLabel` indices turned into names and blanks into
+    None. A *unit* is what carries one loss: a row, or a word if `per_word`. Kinds hold no state.
+    """
+
+    name: str
+    per_word = False
+    auto_model: Any  # the stock `AutoModelFor…` class whose head the task trains and exports
+
+    def head_config(self, task: "Task") -> dict[str, Any]:
+        """Attributes to set on the stock model's config, such as `id2label` and `problem_type`."""
+        raise NotImplementedError
+
+    def targets(self, task: "Task", cells: Sequence[Any], units: Sequence[int]) -> np.ndarray:
+        """The targets of all units of these rows, [sum(units), …]. Raises `BadCell`.
+
+        A blank cell, or a label that the task does not know, gives targets whose `unit_weights` are 0.
+        """
+        raise NotImplementedError
+
+    def unit_weights(self, task: "Task", targets: Tensor) -> Tensor:
+        """What each unit adds to the loss's denominator: 0 if blank, otherwise 1 or its class weight."""
+        raise NotImplementedError
+
+    def loss(self, task: "Task", logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:
+        """Each unit's term in the loss's numerator, from float32 `logits` [units, outputs]. 0 if blank."""
+        raise NotImplementedError
+
+    def prior_loss(self, task: "Task", targets: Tensor) -> float:
+        """The mean loss of the best prediction that ignores the text."""
+        raise NotImplementedError
+
+    def decode(self, task: "Task", logits: Tensor, units: Sequence[int]) -> tuple[list[Any], list[Any]]:
+        """Each row's prediction and score, as plain Python values."""
+        raise NotImplementedError
+
+    def metrics(self, task: "Task", predictions: Sequence[Any], cells: Sequence[Any]) -> dict[str, float]:
+        """Scores of decoded predictions over the labelled rows. The first is the task's part of `eval_score`."""
+        raise NotImplementedError
+
+
+class BadCell(ValueError):
+    """A label that its kind cannot read. `index` counts within the cells that were passed."""
+
+    def __init__(self, index: int, problem: str) -> None:
+        super().__init__(problem)
+        self.index = index
