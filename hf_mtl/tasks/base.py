@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 if TYPE_CHECKING:
+    from .scan import LabelColumn
     from .task import Task
 
 BLANK = -100  # the class index of a unit without a label
@@ -21,7 +22,17 @@ class TaskKind:
 
     name: str
     per_word = False
+    categorical = False  # each unit has one class, and the loss also takes soft targets [units, classes]
+    metric_names: tuple[str, ...] = ()  # the keys of `metrics`, which `Task.metric` may name
     auto_model: Any  # the stock `AutoModelFor…` class whose head the task trains and exports
+
+    def resolve(self, task: "Task", column: "LabelColumn") -> "Task":
+        """Check the training labels, and return the task with `labels` and `class_weights` filled in."""
+        return task
+
+    def cell_labels(self, task: "Task", cell: Any) -> list[Any]:
+        """The labels that a cell names, known to the task or not. Empty for kinds without classes."""
+        return []
 
     def head_config(self, task: "Task") -> dict[str, Any]:
         """Attributes to set on the stock model's config, such as `id2label` and `problem_type`."""
@@ -53,6 +64,13 @@ class TaskKind:
     def metrics(self, task: "Task", predictions: Sequence[Any], cells: Sequence[Any]) -> dict[str, float]:
         """Scores of decoded predictions over the labelled rows. The first is the task's part of `eval_score`."""
         raise NotImplementedError
+
+    def metric_inputs(
+        self, task: "Task", predictions: Sequence[Any], cells: Sequence[Any], feature: Any = None
+    ) -> tuple[list[Any], list[Any]]:
+        """The labelled rows' predictions and references, for an `evaluate` module that takes this `feature`."""
+        rows = [row for row, cell in enumerate(cells) if cell is not None]
+        return [predictions[row] for row in rows], [cells[row] for row in rows]
 
 
 class BadCell(ValueError):

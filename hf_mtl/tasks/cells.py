@@ -1,0 +1,71 @@
+"""Read one cell of a table as a label, a number or a list, however its file stored it."""
+
+import ast
+import json
+import math
+import re
+import unicodedata
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+_WHOLE = re.compile(r"(-?(?:0|[1-9]\d*))[.,]0{1,2}")  # not three zeros: "1,000" may be a thousand
+_NUMBER = re.compile(r"[+-]?(?:\d++(?:[.,]\d*+)?|[.,]\d++)(?:[eE][+-]?\d++)?")
+_SAME_LABEL = {"false": "0", "true": "1", "+1": "1"}
+_LIST_ITEM = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++\.?+\d*+|True|False|None"""
+_PRINTED_LIST = re.compile(rf"\[\s*+(?:(?:{_LIST_ITEM})[,\s]*+)*+\]")
+
+
+def is_blank(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return not cell.strip()
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
+
+
+def label_name(label: Any) -> str:
+    """A label as text: as written, but trimmed, and with 1.0 as "1"."""
+    name = str(label).lower() if isinstance(label, bool) else str(label).strip()
+    return whole[1] if (whole := _WHOLE.fullmatch(name)) else name
+
+
+def label_key(label: Any) -> str:
+    """What the spellings of one label share. Case and spacing are ignored, and true, 1 and 1.0 agree."""
+    key = " ".join(unicodedata.normalize("NFC", label_name(label)).casefold().split())
+    return _SAME_LABEL.get(key, key)
+
+
+def number(cell: Any) -> float | None:
+    """The finite number in a cell, or None. A comma is a decimal mark."""
+    text = str(int(cell) if isinstance(cell, bool) else cell).strip()
+    if not _NUMBER.fullmatch(text):
+        return None
+    value = float(text.replace(",", "."))
+    return value if math.isfinite(value) else None
+
+
+def as_list(cell: Any) -> list[Any] | None:
+    """The list in a cell, or None. Text may hold one as JSON, or as pandas and NumPy print it."""
+    if isinstance(cell, np.ndarray):
+        return cell.tolist()
+    if isinstance(cell, list | tuple):
+        return list(cell)
+    if not isinstance(cell, str) or not (text := cell.strip()).startswith("["):
+        return None
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    if _PRINTED_LIST.fullmatch(text):
+        # Item by item, because NumPy prints no commas and Python would join the neighbouring strings.
+        with suppress(ValueError, SyntaxError):
+            return [ast.literal_eval(item) for item in re.findall(_LIST_ITEM, text)]
+    return None
+
+
+def words(cell: Any) -> list[str]:
+    """A tagged sentence's words, from a list, a list written as text, or text split at white space."""
+    items = as_list(cell)
+    if isinstance(cell, str) and (items is None or any(isinstance(item, int | float) for item in items)):
+        return cell.split()  # "[ 1 ]" is three words
+    if items is None:
+        return [] if is_blank(cell) else [str(cell)]
+    return ["" if item is None else str(item) for item in items]

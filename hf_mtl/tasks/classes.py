@@ -1,0 +1,123 @@
+"""Learn a task's classes and their weights from its training labels."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..errors import unknown
+from .base import BLANK
+from .cells import is_blank, label_key, label_name, number
+from .labels import UNLABELLED, LabelIndex
+from .scan import LabelColumn
+
+if TYPE_CHECKING:
+    from .task import Task
+
+MAX_CLASSES = 10_000  # when inferred; `labels` may list more
+TOKEN_IDS = "input_ids"  # the text column of a dataset that is already tokenised
+
+
+def learn_classes(task: "Task", column: LabelColumn) -> tuple["Task", np.ndarray]:
+    """The task with `labels` and `label_format` set, and how often each class occurs."""
+    listed = task.labels is not None
+    given = task.labels or column.class_names
+    counts = column.count(lambda cell: task.spec.cell_labels(task, cell), MAX_CLASSES + 10 * len(given or ()))
+    if given:
+        task = replace(task, labels=given)
+        indexed = column.class_names is not None or _are_indices(task, counts)
+        task = replace(task, label_format=task.label_format or ("indices" if indexed else "names"))
+    else:
+        _refuse_free_text(task, column, counts)
+        task = replace(task, labels=_class_names(task, column, counts), label_format="names")
+
+    index = LabelIndex(task)
+    totals = np.zeros(index.classes)
+    for label, count in counts.items():
+        if index.is_unknown(label):
+            row = column.first_row(lambda cell: any(map(index.is_unknown, task.spec.cell_labels(task, cell))))
+            raise task.error(
+                f"row {row} of column {column.name!r} has the label {label_name(label)!r}, which is not in `labels`. "
+                "Correct the row or add the label."
+            )
+        if index[label] != BLANK:
+            totals[index[label]] += count
+    if not totals.any():
+        raise task.error(f"no training row has a label in column {column.name!r}. Fill it in, or set `label`.")
+    if index.classes < 2 or (task.spec.categorical and not listed and np.count_nonzero(totals) < 2):
+        raise task.error(
+            f"column {column.name!r} has only one class, {index.names[totals.argmax()]!r}. "
+            "Add rows of another class, or set `label` to the right column."
+        )
+    return task, totals
+
+
+def _are_indices(task: "Task", counts: Counter[Any]) -> bool:
+    """Whether the cells count into the given `labels` instead of naming them."""
+    keys = {label_key(label) for label in counts if not is_blank(label)}
+    positions = {str(index) for index in range(len(task.labels or ()))}
+    if len(positions) == 3 and keys == {"-1", "0", "1"}:
+        return False  # three names for -1, 0 and 1 would be shifted by one
+    return keys - set(UNLABELLED) <= positions
+
+
+def _refuse_free_text(task: "Task", column: LabelColumn, counts: Counter[Any]) -> None:
+    total = counts.total()
+    if len(counts) > MAX_CLASSES or (total >= 12 and len(counts) > 0.8 * total):
+        amount = f"over {MAX_CLASSES:,} distinct values"
+        if len(counts) <= MAX_CLASSES:
+            amount = f"{len(counts):,} distinct values among {total:,}"
+        raise task.error(
+            f"column {column.name!r} has {amount}, so it looks like an id or free text. Set `label` to the right "
+            "column, or `kind: regression` for scores, or list the classes in `labels`."
+        )
+
+
+def _class_names(task: "Task", column: LabelColumn, counts: Counter[Any]) -> list[str]:
+    spellings: dict[str, Counter[str]] = defaultdict(Counter)
+    for label, count in counts.items():
+        if not is_blank(label):
+            spellings[label_key(label)][label_name(label)] += count
+    spellings.pop(str(BLANK), None)
+    if "-1" in spellings and not _minus_one_is_a_class(task, column, set(spellings) - {"-1"}):
+        del spellings["-1"]
+    names = {key: max(sorted(written), key=written.__getitem__) for key, written in spellings.items()}
+    if task.text == TOKEN_IDS and names and all(key.isdecimal() and int(key) < MAX_CLASSES for key in names):
+        return [str(index) for index in range(max(map(int, names)) + 1)]  # already the head's output positions
+    if all(number(key) is not None for key in names):
+        return [names[key] for key in sorted(names, key=lambda key: (number(key), key))]
+    return sorted(names.values(), key=str.casefold)
+
+
+def _minus_one_is_a_class(task: "Task", column: LabelColumn, others: set[str]) -> bool:
+    if others == {"0", "1"}:
+        raise task.error(
+            f"column {column.name!r} holds -1, 0 and 1. Set `labels: [-1, 0, 1]` if -1 is a class, "
+            "or `labels: [0, 1]` if it marks unlabelled rows."
+        )
+    return others == {"1"} or any((number(key) or 0) < 0 for key in others)
+
+
+def with_class_weights(task: "Task", balanced: Callable[[], np.ndarray]) -> "Task":
+    """The task with `class_weights` as a list in the order of its classes."""
+    given = task.class_weights
+    if given is None:
+        return task
+    index = LabelIndex(task)
+    if isinstance(given, str):
+        weights = balanced().tolist()
+    elif isinstance(given, dict):
+        weights = [1.0] * index.classes
+        for label, weight in given.items():
+            if index.target(label) == BLANK:
+                raise task.error(str(unknown("label in `class_weights`:", label, task.labels or ())))
+            weights[index[label]] = weight
+    else:
+        weights = given
+    if len(weights) != index.classes:
+        raise task.error(f"`class_weights` has {len(weights)} entries for {index.classes} labels. Give one for each.")
+    if not any(weights):
+        raise task.error("`class_weights` are all 0. To evaluate a task without training it, set `weight: 0`.")
+    return replace(task, class_weights=weights)

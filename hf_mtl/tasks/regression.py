@@ -1,0 +1,100 @@
+"""One number for each row."""
+
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch import Tensor
+from transformers import AutoModelForSequenceClassification
+
+from .base import BadCell, TaskKind
+from .cells import is_blank, number
+from .labels import label_config
+from .scan import LabelColumn, is_list_type
+
+if TYPE_CHECKING:
+    from .task import Task
+
+_THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2}([.,])\d{3}\s*")
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+def _value(cell: Any, row: int) -> float:
+    if is_blank(cell):
+        return np.nan
+    value = cell if isinstance(cell, float) else number(cell)
+    if value is None or not abs(value) < _LARGEST:
+        raise BadCell(row, f"the label {cell!r:.60} is not a number; correct it, or leave it blank")
+    return value
+
+
+class Regression(TaskKind):
+    name = "regression"
+    metric_names = ("pearson", "spearman")
+    auto_model = AutoModelForSequenceClassification
+
+    def resolve(self, task: "Task", column: LabelColumn) -> "Task":
+        if task.labels is not None or task.class_weights is not None:
+            raise task.error("regression takes no `labels` or `class_weights`. Remove them, or change `kind`.")
+        if is_list_type(column.type):
+            raise task.error(f"column {column.name!r} holds lists, but regression takes one number a row.")
+        values: set[float] = set()
+        for cell, _ in column.distinct():
+            try:
+                value = _value(cell, 0)
+            except BadCell as error:
+                row = column.first_row(cell.__eq__)
+                raise task.error(f"row {row} of column {column.name!r}: {error}.") from None
+            if len(values) < 2:
+                values.add(value)
+        if len(values) < 2:
+            raise task.error(f"column {column.name!r} has only one value. Set `label` to the right column.")
+        self._refuse_thousands(task, column)
+        return task
+
+    def _refuse_thousands(self, task: "Task", column: LabelColumn) -> None:
+        """A cell such as 2,125 is a fraction only beside the likes of 3,5, and there 2.125 is in doubt."""
+        doubtful: dict[str, str] = {}
+        decimal_comma = False
+        for cell, _ in column.distinct():
+            if not isinstance(cell, str):
+                return
+            if match := _THOUSANDS.fullmatch(cell):
+                doubtful.setdefault(match[1], cell)
+            elif "," in cell:
+                decimal_comma = True
+        if cell := doubtful.get("." if decimal_comma else ","):
+            raise task.error(
+                f"row {column.first_row(cell.__eq__)} of column {column.name!r} holds {cell!r}, which may be thousands "
+                "or a fraction. Write the numbers with a decimal point and no thousands separator."
+            )
+
+    def head_config(self, task: "Task") -> dict[str, Any]:
+        return {**label_config([task.name]), "problem_type": "regression"}
+
+    def targets(self, task: "Task", cells: Sequence[Any], units: Sequence[int]) -> np.ndarray:
+        return np.array([_value(cell, row) for row, cell in enumerate(cells)], dtype=np.float32).reshape(-1, 1)
+
+    def unit_weights(self, task: "Task", targets: Tensor) -> Tensor:
+        return (~targets[:, 0].isnan()).float()
+
+    def loss(self, task: "Task", logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:
+        return (logits - targets.nan_to_num())[:, 0].square() * self.unit_weights(task, targets)
+
+    def prior_loss(self, task: "Task", targets: Tensor) -> float:
+        return float((targets - targets.nanmean()).square().nanmean().nan_to_num())
+
+    def decode(self, task: "Task", logits: Tensor, units: Sequence[int]) -> tuple[list[Any], list[Any]]:
+        return logits[:, 0].tolist(), [None] * len(logits)
+
+    def metric_inputs(
+        self, task: "Task", predictions: Sequence[Any], cells: Sequence[Any], feature: Any = None
+    ) -> tuple[list[Any], list[Any]]:
+        rows = [row for row, cell in enumerate(cells) if not is_blank(cell)]
+        return [predictions[row] for row in rows], [_value(cells[row], row) for row in rows]
+
+    def metrics(self, task: "Task", predictions: Sequence[Any], cells: Sequence[Any]) -> dict[str, float]:
+        from .metrics import Correlations, compute
+
+        return compute(Correlations, *self.metric_inputs(task, predictions, cells))

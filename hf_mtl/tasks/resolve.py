@@ -1,0 +1,73 @@
+"""Fill in what a task leaves out, from its training data."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from .cells import as_list
+from .classes import TOKEN_IDS
+from .columns import column_key, require_column
+from .infer_columns import WORD_COLUMNS, holds_text, infer_label, infer_pair, infer_text
+from .infer_kind import infer_kind
+from .kinds import KINDS
+from .scan import LabelColumn
+from .task import Task
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+
+def resolve_task(task: Task, dataset: "Dataset") -> Task:
+    """A copy of the task with its kind, columns, labels and class weights settled. Raises `UserError`."""
+    if len(dataset) == 0:
+        raise task.error("the training data has no rows. Add some, or remove the task.")
+    given = [key for key in ("text", "text_pair", "label") if getattr(task, key)]
+    task = replace(task, **{key: require_column(task, key, dataset.column_names) for key in given})  # type: ignore[arg-type]
+
+    # The text is chosen for the label's sake first, and again once the kind is known.
+    per_word = task.spec.per_word if task.kind else column_key(task.text or "") in WORD_COLUMNS
+    if not task.label:
+        inputs = replace(task, text=task.text or infer_text(task, dataset, per_word))
+        inputs.text_pair = task.text_pair or infer_pair(inputs, dataset)
+        task.label = infer_label(inputs, dataset, per_word)
+    column = LabelColumn(dataset, task.label)
+    if not column.sample:
+        raise task.error(f"no training row has a label in column {column.name!r}. Fill it in, or set `label`.")
+    if task.kind is None or task.spec.name in KINDS:
+        _refuse_nested_labels(task, column)
+    if task.kind is None:
+        task.kind = infer_kind(task, dataset, column, task.text or infer_text(task, dataset, per_word=True))
+    task.text = task.text or infer_text(task, dataset, task.spec.per_word)
+    if task.text_pair is None and not task.spec.per_word:
+        task.text_pair = infer_pair(task, dataset)
+    _check_inputs(task, dataset)
+    return task.spec.resolve(task, column)
+
+
+def _refuse_nested_labels(task: Task, column: LabelColumn) -> None:
+    for row, cell in column.sample.items():
+        if any(isinstance(item, list | dict) for item in as_list(cell) or [cell]):
+            raise task.error(
+                f"row {row} of column {column.name!r} holds a nested value. "
+                "Set `label` to a column of names, numbers or flat lists."
+            )
+
+
+def _check_inputs(task: Task, dataset: "Dataset") -> None:
+    if task.text_pair and task.spec.per_word:
+        raise task.error(f"{task.spec.name} reads a single text. Remove `text_pair`.")
+    for key in ("text", "text_pair"):
+        name = getattr(task, key)
+        if name == task.label:
+            raise task.error(f"`{key}` and `label` are both the column {name!r}. Change one of them.")
+        if name and name != TOKEN_IDS and not holds_text(dataset, name):
+            raise task.error(f"column {name!r} does not hold text. Set `{key}` to one that does.")
+
+
+def describe(task: Task) -> str:
+    """One line for the log about a resolved task."""
+    inputs = " + ".join(filter(None, (task.text, task.text_pair)))
+    line = f"{task.name}: {task.spec.name}, {task.role}, {inputs} -> {task.label}"
+    if task.labels:
+        shown = task.labels[:6] + ["..."] * (len(task.labels) > 6)
+        line += f", {len(task.labels)} labels ({', '.join(shown)})"
+    return " ".join(line.split())

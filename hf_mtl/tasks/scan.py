@@ -1,0 +1,86 @@
+"""Scan a dataset's label column in batches."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from .cells import is_blank
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+BATCH_ROWS = 50_000
+SAMPLE_ROWS = 1_000
+
+
+def is_list_type(arrow_type: pa.DataType) -> bool:
+    return pa.types.is_list(arrow_type) or pa.types.is_large_list(arrow_type) or pa.types.is_fixed_size_list(arrow_type)
+
+
+class LabelColumn:
+    """One column's labels. Only a batch at a time is in memory."""
+
+    def __init__(self, dataset: "Dataset", name: str) -> None:
+        self.name = name
+        self._rows = dataset.select_columns([name]).with_format("arrow")
+        self.type = dataset.data.schema.field(name).type
+        feature = dataset.features[name]
+        self.class_names: list[str] | None = getattr(getattr(feature, "feature", feature), "names", None)
+
+    def cells(self, start: int = 0, stop: int | None = None) -> list[Any]:
+        """These rows' cells, with `ClassLabel` indices as names and blanks as None."""
+        return [self._cell(value) for value in self._rows[start:stop].column(0).to_pylist()]
+
+    def _cell(self, value: Any) -> Any:
+        if self.class_names is None or value is None:
+            return None if is_blank(value) else value
+        if isinstance(value, list):
+            return [self._cell(item) for item in value]
+        return self.class_names[value] if value >= 0 else None
+
+    def _batches(self) -> Iterator[pa.ChunkedArray]:
+        for start in range(0, len(self._rows), BATCH_ROWS):
+            yield self._rows[start : start + BATCH_ROWS].column(0)
+
+    def labelled(self) -> Iterator[tuple[int, Any]]:
+        """Each row that is not blank, with its cell."""
+        for start in range(0, len(self._rows), 10 * SAMPLE_ROWS):
+            cells = self.cells(start, start + 10 * SAMPLE_ROWS)
+            yield from ((row, cell) for row, cell in enumerate(cells, start) if cell is not None)
+
+    @cached_property
+    def sample(self) -> dict[int, Any]:
+        """The first labelled cells, by row."""
+        return dict(islice(self.labelled(), SAMPLE_ROWS))
+
+    def distinct(self) -> Iterator[tuple[Any, int]]:
+        """Each batch's distinct labelled cells with their counts. A column of lists gives the lists' items."""
+        for batch in self._batches():
+            counted = pc.value_counts(pc.list_flatten(batch) if is_list_type(self.type) else batch)
+            for value, count in zip(*(field.to_pylist() for field in counted.flatten()), strict=True):
+                if (cell := self._cell(value)) is not None:
+                    yield cell, count
+
+    def count(self, split: Callable[[Any], list[Any]], limit: int) -> Counter[Any]:
+        """How often each label occurs, where `split` gives a cell's labels. Stops beyond `limit` distinct ones."""
+        counts: Counter[Any] = Counter()
+        listed = is_list_type(self.type)
+        for cell, count in self.distinct():
+            for label in [cell] if listed else split(cell):
+                counts[label] += count
+            if len(counts) > limit:
+                break
+        return counts
+
+    def count_labelled(self) -> int:
+        if is_list_type(self.type):
+            return sum(len(batch) - batch.null_count for batch in self._batches())
+        return sum(count for _, count in self.distinct())
+
+    def first_row(self, matches: Callable[[Any], bool]) -> int:
+        return next(row for row, cell in self.labelled() if matches(cell))
