@@ -29,6 +29,7 @@ class GradientMethod(Stateful):
     """Decides how much of each task's gradient goes into the shared parameters' update."""
 
     name = "custom"
+    citation = ""  # one plain line for the model card
     needs_gram = True  # if not, `weigh` gets None and all tasks share one backward pass
     per_tensor = False  # `weigh` gets [tensors, K, K] and returns [tensors, K]
     uses_roles = False  # samplers draw among the primaries and among the auxiliaries separately
@@ -51,6 +52,7 @@ class LossScaling(Stateful):
     """Decides what each task's loss is multiplied by."""
 
     name = "custom"
+    citation = ""  # one plain line for the model card
     needs_priors = False
 
     def start(self, priors: dict[str, float]) -> None:
