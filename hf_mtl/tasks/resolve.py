@@ -45,7 +45,7 @@ def resolve_task(task: Task, dataset: "Dataset") -> Task:
 
 def _refuse_nested_labels(task: Task, column: LabelColumn) -> None:
     for row, cell in column.sample.items():
-        if any(isinstance(item, list | dict) for item in as_list(cell) or [cell]):
+        if isinstance(cell, dict) or any(isinstance(item, list | dict) for item in as_list(cell) or ()):
             raise task.error(
                 f"row {row} of column {column.name!r} holds a nested value. "
                 "Set `label` to a column of names, numbers or flat lists."
