@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import UserError
 from .base import Arm, TaskSampler
 from .pool import Pool
 
@@ -83,4 +84,6 @@ class Planner:
             batches = pool.expected_batches([arm.name for arm in arms]) if pool else 1
             rows += max(arm.rows for arm in arms)
             rows_per_step += batches * max(arm.batch_rows for arm in arms)
+        if rows_per_step < 1e-9:
+            raise UserError(f"Sampler {self.sampler.name!r} never draws a primary task. Give one a larger share.")
         return math.ceil(round(rows / rows_per_step, 6))  # rounding error must not add a step
