@@ -1,0 +1,78 @@
+"""Write a table as CSV, TSV or JSON Lines: whole or not at all, and never over an input."""
+
+import csv
+import json
+import os
+import uuid
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+from ..errors import UserError
+from .formulas import protect
+from .reading import JSON_LINES, SEPARATORS
+
+Batches = Iterable[dict[str, list[Any]]]
+
+
+def check_output(path: str | Path, inputs: Sequence[str | Path]) -> None:
+    """Refuse an output that `write_table` could not or must not write, before the work of filling it."""
+    path = Path(path)
+    if path.suffix.lower() not in (*SEPARATORS, *JSON_LINES):
+        raise UserError(f"Cannot tell which format to write to {path}. End its name with .csv, .tsv or .jsonl.")
+    target = path.resolve()
+    if os.path.isdir(target):
+        raise UserError(f"{path} is a folder. Name a file to write.")
+    if os.path.exists(target) and any(os.path.exists(source) and target.samefile(source) for source in inputs):
+        raise UserError(f"Writing {path} would overwrite an input. Choose another output file.")
+    folder = next(parent for parent in target.parents if os.path.exists(parent))
+    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+        raise UserError(f"Cannot write {path}: {folder} is not a writable folder. Choose another place.")
+
+
+def write_table(path: str | Path, batches: Batches, *, inputs: Sequence[str | Path]) -> None:
+    """Write batches of columns, all with the same names, in the format that `path` ends with."""
+    check_output(path, inputs)
+    separator = SEPARATORS.get(Path(path).suffix.lower())
+    path = Path(path).resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with draft.open("x", encoding="utf-8", newline="") as file:
+            if separator:
+                _write_delimited(file, batches, separator)
+            else:
+                _write_json_lines(file, batches)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _write_delimited(file: TextIO, batches: Batches, separator: str) -> None:
+    writer = csv.writer(file, delimiter=separator)
+    names = None
+    for batch in batches:
+        if names is None:
+            names = list(batch)
+            writer.writerow(map(_cell, names))
+        writer.writerows(zip(*(map(_cell, batch[name]) for name in names), strict=True))
+
+
+def _write_json_lines(file: TextIO, batches: Batches) -> None:
+    for batch in batches:
+        for row in zip(*batch.values(), strict=True):
+            file.write(_json(dict(zip(batch, map(_without_nan, row), strict=True))) + "\n")
+
+
+def _cell(value: Any) -> str:
+    if _without_nan(value) is None:
+        return ""
+    return protect(_json(value) if isinstance(value, list | tuple | dict | bool) else str(value))
+
+
+def _without_nan(value: Any) -> Any:
+    return None if value != value else value
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)  # Parquet brings dates and decimals
