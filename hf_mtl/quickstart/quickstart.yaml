@@ -1,0 +1,33 @@
+# Three tasks on one small encoder, in a few minutes on a CPU:  hf-mtl train quickstart
+# Flags override any setting, as in:  hf-mtl train quickstart --max_steps 50
+# The data and its licences are described in hf_mtl/quickstart/CREDITS.md.
+model_name_or_path: sentence-transformers/all-MiniLM-L6-v2
+
+tasks:
+  - name: intent
+    train: banking77/train.jsonl.gz
+    validation: banking77/validation.jsonl.gz
+    test: banking77/test.jsonl.gz
+  - name: slots
+    text: tokens
+    label: tags
+    train: snips/train.jsonl.gz
+    validation: snips/validation.jsonl.gz
+    test: snips/test.jsonl.gz
+  - name: emotions
+    role: auxiliary
+    label: labels
+    train: goemotions/train.jsonl.gz
+    validation: goemotions/validation.jsonl.gz
+    test: goemotions/test.jsonl.gz
+
+gradient_method: projection
+sampler: exp3
+
+output_dir: runs/quickstart
+max_length: 64
+max_steps: 400
+per_device_train_batch_size: 16
+learning_rate: 3.0e-4
+warmup_steps: 20
+logging_steps: 50

@@ -1,0 +1,1 @@
+../hf_mtl/quickstart/quickstart.yaml
