@@ -1,0 +1,32 @@
+"""What the commands show while they work."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def library_messages() -> Iterator[None]:
+    """Show this package's log on standard error, once per launch, and hide transformers' weight-loading chatter."""
+    from transformers.utils import logging as transformers_logging
+
+    logger, handler = logging.getLogger("hf_mtl"), logging.StreamHandler()
+    level, had_bars = logger.level, transformers_logging.is_progress_bar_enabled()
+    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    logger.addHandler(handler)
+    transformers_logging.disable_progress_bar()  # the Trainer's own bar does not depend on this switch
+    loader = logging.getLogger("transformers.modeling_utils")
+    loader.addFilter(_is_not_load_report)
+    try:
+        yield
+    finally:
+        loader.removeFilter(_is_not_load_report)
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        if had_bars:
+            transformers_logging.enable_progress_bar()
+
+
+def _is_not_load_report(record: logging.LogRecord) -> bool:
+    return "LOAD REPORT" not in record.getMessage()

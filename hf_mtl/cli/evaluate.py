@@ -1,0 +1,32 @@
+"""Score a saved run on a labelled file, as JSON on standard output."""
+
+import argparse
+import json
+import math
+
+from ..errors import UserError
+from .console import library_messages
+from .saved_run import add_inference_arguments
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_inference_arguments(parser)
+    parser.add_argument("--task", metavar="NAME", help="the task to score (needed if the run has several)")
+
+
+def run(args: argparse.Namespace) -> None:
+    from ..data.reading import read_table
+
+    table = read_table(args.file)
+    with library_messages():
+        from ..modeling.inference import pipeline
+
+        pipe = pipeline(args.run, device=args.device, batch_size=args.batch_size)
+        tasks = [pipe.model.task(args.task)] if args.task else pipe.tasks
+        if len(tasks) > 1:
+            raise UserError(
+                f"{args.run} has several tasks. Choose one with --task: {', '.join(t.name for t in tasks)}."
+            )
+        scores = pipe.evaluate(table, tasks[0].name)
+    finite = {metric: value if math.isfinite(value) else None for metric, value in scores.items()}  # JSON has no NaN
+    print(json.dumps({f"eval_{tasks[0].name}_{metric}": value for metric, value in finite.items()} | finite, indent=2))

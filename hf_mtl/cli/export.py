@@ -1,0 +1,22 @@
+"""Write one stock transformers checkpoint per task."""
+
+import argparse
+from pathlib import Path
+
+from .console import library_messages
+from .saved_run import add_run_argument
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run_argument(parser)
+    parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="each task goes to DIR/<task>/")
+    parser.add_argument("--task", nargs="+", action="extend", metavar="NAME", help="the tasks to export (default: all)")
+
+
+def run(args: argparse.Namespace) -> None:
+    from ..modeling.inference import pipeline
+
+    with library_messages():
+        folders = pipeline(args.run, device="cpu").model.export(args.output, tasks=args.task)
+    for name, folder in folders.items():
+        print(f"Exported {name} to {folder}")

@@ -1,0 +1,23 @@
+"""The arguments of the commands that use a saved run."""
+
+import argparse
+from pathlib import Path
+
+
+def add_run_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="the folder that `train` wrote")
+
+
+def add_inference_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run_argument(parser)
+    parser.add_argument(
+        "file", type=Path, metavar="FILE", help="CSV, TSV, JSON Lines, JSON, Parquet or a saved dataset"
+    )
+    parser.add_argument("--device", help="such as cpu or cuda:0 (default: an accelerator, if there is one)")
+    parser.add_argument("--batch_size", type=_positive, metavar="ROWS", help="rows per forward pass")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)

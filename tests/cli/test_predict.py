@@ -1,0 +1,47 @@
+import csv
+import json
+from pathlib import Path
+
+import pytest
+
+import hf_mtl
+
+
+def test_every_row_and_column_is_kept_across_batches(cli, saved_run, monkeypatch):
+    monkeypatch.setattr("hf_mtl.cli.predict.ROWS_PER_WRITE", 2)
+    rows = [["id", "Text "], ["007", "a good film"], ["", ""], ["NA", 'bad, "poor"\nfilm'], ["-1.50", "null"]]
+    with open("in.csv", "w", newline="") as file:
+        csv.writer(file).writerows(rows)
+    cli("predict", saved_run, "in.csv", "--output", "out.csv")
+    with open("out.csv", newline="") as file:
+        written = list(csv.reader(file))
+    assert [row[:2] for row in written] == rows
+    assert written[0][2:] == ["mood_prediction", "mood_score"]
+    labels, scores = hf_mtl.pipeline(saved_run).predict({"text": [row[1] for row in rows[1:]]}, ["mood"])["mood"]
+    assert [row[2] for row in written[1:]] == labels
+    assert [float(row[3]) for row in written[1:]] == pytest.approx(scores, abs=1e-5)
+
+
+def test_tasks_are_those_that_the_file_can_feed_or_those_chosen(cli, saved_run):
+    Path("in.jsonl").write_text('{"text": "good", "tokens": ["a", "good", "film"]}')
+    cli("predict", saved_run, "in.jsonl", "--output", "all.jsonl")
+    cli("predict", saved_run, "in.jsonl", "--output", "one.jsonl", "--task", "slots")
+    both, one = (json.loads(Path(name).read_text()) for name in ("all.jsonl", "one.jsonl"))
+    assert list(one) == ["text", "tokens", "slots_prediction", "slots_score"]
+    assert set(both) == {*one, "mood_prediction", "mood_score"}
+    assert len(one["slots_prediction"]) == 3
+
+
+@pytest.mark.parametrize(
+    ("content", "words", "cause"),
+    [
+        ("text\ngood\n", ["--output", "in.csv"], "overwrite an input"),
+        ("text\ngood\n", ["--output", "out.csv", "--task", "mood", "slots"], "tokens"),
+        ("body\ngood\n", ["--output", "out.csv"], "in.csv"),
+        ("text,mood_score\ngood,1\n", ["--output", "out.csv"], "already has a column 'mood_score'"),
+    ],
+)
+def test_a_refusal_writes_nothing(cli, saved_run, content, words, cause):
+    Path("in.csv").write_text(content)
+    assert cause in cli("predict", saved_run, "in.csv", *words, status=2).err
+    assert {path.name: path.read_text() for path in Path().iterdir()} == {"in.csv": content}
