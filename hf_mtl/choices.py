@@ -25,7 +25,7 @@ def choose(field: str, choice: Any, base: type[T], classes: Mapping[str, type[T]
 
 def build(what: str, cls: type[T], options: Mapping[str, Any]) -> T:
     """Construct a dataclass from a user's options, checking their names and converting their types."""
-    fields = {field.name: field.type for field in dataclasses.fields(cls) if field.init}  # type: ignore[arg-type]
+    fields: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(cls) if field.init}  # type: ignore[arg-type]
     checked = {}
     for key, value in options.items():
         if key not in fields:

@@ -1,0 +1,1 @@
+"""Read files, tokenise once, stream and pack rows."""

@@ -1,0 +1,1 @@
+"""A shared backbone with heads: running, saving, loading and exporting it."""

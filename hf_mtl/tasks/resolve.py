@@ -53,8 +53,6 @@ def _refuse_nested_labels(task: Task, column: LabelColumn) -> None:
 
 
 def _check_inputs(task: Task, dataset: "Dataset") -> None:
-    if task.text_pair and task.spec.per_word:
-        raise task.error(f"{task.spec.name} reads a single text. Remove `text_pair`.")
     for key in ("text", "text_pair"):
         name = getattr(task, key)
         if name == task.label:

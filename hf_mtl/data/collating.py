@@ -1,0 +1,98 @@
+"""Rows that pass through a user's collator."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import UserError
+from ..tasks import BLANK, Task
+from .rows import Rows, RowSource
+
+Collator = Callable[[list[Any]], Mapping[str, Tensor]]
+
+_UNDERSTOOD = ("input_ids", "attention_mask", "token_type_ids", "labels")
+
+
+class CollatedRows:
+    """A tokenised dataset as a stock script has it. Each batch is collated, and its padding dropped again."""
+
+    def __init__(self, dataset: Any, collator: Collator, task: Task) -> None:
+        self._dataset = dataset
+        self._collator = collator
+        self._task = task
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def take(self, index: np.ndarray) -> Rows:
+        batch = collate(self._dataset, self._collator, index.tolist())
+        if extra := [key for key in batch if key not in _UNDERSTOOD]:
+            raise UserError(f"The collated batches hold {extra}; only {', '.join(_UNDERSTOOD)} can be trained on.")
+        mask = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
+        lengths = mask.sum(1).numpy()
+        labels = batch["labels"]
+        words, word_counts = np.empty(0, np.int64), np.zeros_like(lengths)
+        if self._task.spec.per_word:
+            labelled = (labels != BLANK) & mask
+            words, word_counts, labels = (
+                (mask.cumsum(1) - 1)[labelled].numpy(),
+                labelled.sum(1).numpy(),
+                labels[labelled],
+            )
+        elif not self._task.spec.categorical:
+            labels = labels.float().view(len(index), -1)
+        elif not labels.is_floating_point():
+            labels = labels.long().view(-1)
+        types = batch["token_type_ids"][mask].numpy() if "token_type_ids" in batch else np.empty(0, np.int64)
+        return Rows(
+            index=index,
+            input_ids=batch["input_ids"][mask].numpy(),
+            token_type_ids=types,
+            lengths=lengths,
+            sequence_counts=np.ones_like(lengths),
+            words=words,
+            word_counts=word_counts,
+            targets={self._task.name: labels},
+        )
+
+
+def collate(dataset: Any, collator: Collator, index: list[int]) -> Mapping[str, Tensor]:
+    fetch = getattr(dataset, "__getitems__", None)
+    return collator(fetch(index) if fetch else [dataset[row] for row in index])
+
+
+class Features:
+    """One task's tokenised rows as the dictionaries that collators take."""
+
+    def __init__(self, source: RowSource, task: Task) -> None:
+        self._source = source
+        self._task = task
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __getitem__(self, row: int) -> dict[str, Any]:
+        rows = self._source.take(np.array([row]))
+        targets = rows.targets[self._task.name]
+        if self._task.spec.per_word:
+            if len(rows.lengths) > 1:
+                raise UserError(
+                    f"Task {self._task.name!r}, row {row} (counting from 0): a data_collator takes one sequence a "
+                    "row, and this sentence is longer than max_length. Raise max_length or leave the collator out."
+                )
+            labelled = targets != BLANK
+            labels = torch.full((len(rows.input_ids),), BLANK)
+            labels[torch.from_numpy(rows.words)[labelled]] = targets[labelled]
+        else:
+            labels = targets[0]
+        feature: dict[str, Any] = {
+            "input_ids": rows.input_ids,
+            "attention_mask": np.ones_like(rows.input_ids),
+            "labels": labels,
+        }
+        if len(rows.token_type_ids):
+            feature["token_type_ids"] = rows.token_type_ids
+        return {name: values.tolist() for name, values in feature.items()}

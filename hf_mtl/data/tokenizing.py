@@ -1,0 +1,179 @@
+"""Turn a dataset's texts and labels into a `TokenTable`, once."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from datasets import Dataset
+from transformers import PreTrainedTokenizerBase
+
+from ..errors import UserError
+from ..tasks import BLANK, BadCell, Task, input_columns, label_cells, words
+from .table import TokenTable, target_column
+
+_BATCH_ROWS = 2048
+_NO_TOKEN = -1
+
+
+class _Encoded(NamedTuple):
+    """One row."""
+
+    input_ids: list[int]
+    token_type_ids: list[int]
+    lengths: list[int]
+    words: list[int]
+
+
+def input_key(task: Task) -> tuple[Any, ...]:
+    """Tasks with equal keys can read one tokenisation of a dataset."""
+    # A long pair is cut in one way for tagging and in another for a whole row.
+    return task.text, task.text_pair or None, task.max_length, bool(task.text_pair) and task.spec.per_word
+
+
+def tokenize(
+    dataset: Dataset, tasks: Sequence[Task], tokenizer: PreTrainedTokenizerBase, *, with_labels: bool = True
+) -> TokenTable:
+    """Tokenise the input that `tasks` share, and encode each task's labels."""
+    return TokenTable(list(token_batches(dataset, tasks, tokenizer, with_labels=with_labels)), tasks)
+
+
+def token_batches(
+    dataset: Dataset, tasks: Sequence[Task], tokenizer: PreTrainedTokenizerBase, *, with_labels: bool = True
+) -> Iterator[pa.RecordBatch]:
+    columns = input_columns(tasks[0], dataset.column_names)
+    per_word = any(task.spec.per_word for task in tasks)
+    max_length = tasks[0].max_length
+    assert max_length is not None
+    arrow = dataset.with_format("arrow")
+    for start in range(0, len(dataset), _BATCH_ROWS):
+        table = arrow[start : start + _BATCH_ROWS]
+        cells = [table[column].to_pylist() for column in columns]
+        if columns[0] == "input_ids":
+            rows = _already_tokenized(table, per_word)
+        elif per_word:
+            rows = _encode_words(tokenizer, cells, max_length)
+        else:
+            rows = _encode_texts(tokenizer, cells, max_length)
+        rows = [row if row.input_ids else _placeholder(tokenizer, row) for row in rows]
+        lists = {name: _list_array([row[field] for row in rows]) for field, name in enumerate(_Encoded._fields)}
+        first_tokens = lists["words"].values.to_numpy()
+        lists["words"] = pa.ListArray.from_arrays(lists["words"].offsets, np.maximum(first_tokens, 0))
+        for task in tasks if with_labels else ():
+            units = [len(row.words) if task.spec.per_word else 1 for row in rows]
+            targets = _targets(task, dataset, start, units)
+            if task.spec.per_word:
+                targets[first_tokens == _NO_TOKEN] = BLANK
+            offsets = np.cumsum([0, *units]) * int(np.prod(targets.shape[1:]))
+            lists[target_column(task)] = pa.ListArray.from_arrays(offsets.astype(np.int32), targets.reshape(-1))
+        yield pa.record_batch(lists)
+
+
+def _targets(task: Task, dataset: Dataset, start: int, units: list[int]) -> np.ndarray:
+    try:
+        return task.spec.targets(task, label_cells(task, dataset, start, start + len(units)), units)
+    except BadCell as error:
+        raise UserError(f"{place(dataset, task, start + error.index)}: {error}") from None
+
+
+def place(dataset: Dataset, task: Task, row: int) -> str:
+    """A row's address for a message."""
+    return f"Task {task.name!r}, {dataset.info.description or 'data'}, row {row} (counting from 0)"
+
+
+def _list_array(cells: list[list[int]]) -> pa.ListArray:
+    offsets = np.cumsum([0, *map(len, cells)], dtype=np.int32)
+    return pa.ListArray.from_arrays(offsets, np.fromiter(chain.from_iterable(cells), np.int32, offsets[-1]))
+
+
+def _text(cell: Any) -> str:
+    if isinstance(cell, list):
+        return " ".join(words(cell))
+    return "" if cell is None else str(cell)
+
+
+def _placeholder(tokenizer: PreTrainedTokenizerBase, row: _Encoded) -> _Encoded:
+    """An empty text under a tokenizer that adds no special tokens still needs one token to read."""
+    types = [0] if "token_type_ids" in tokenizer.model_input_names else []
+    return _Encoded([tokenizer.eos_token_id or tokenizer.pad_token_id], types, [1], row.words)
+
+
+def _already_tokenized(table: pa.Table, per_word: bool) -> list[_Encoded]:
+    names = [name for name in ("input_ids", "token_type_ids", "attention_mask") if name in table.column_names]
+    rows = []
+    for row in table.select(names).to_pylist():
+        mask = row.get("attention_mask") or [1] * len(row["input_ids"])
+        kept = [token for token, visible in enumerate(mask) if visible]
+        ids, types = ([row[name][token] for token in kept] if name in row else [] for name in _Encoded._fields[:2])
+        tokens = np.where(mask, np.cumsum(mask) - 1, _NO_TOKEN).tolist() if per_word else []
+        rows.append(_Encoded(ids, types, [len(ids)], tokens))
+    return rows
+
+
+def _encode_texts(tokenizer: PreTrainedTokenizerBase, cells: list[list[Any]], max_length: int) -> list[_Encoded]:
+    texts = [[_text(cell) for cell in column] for column in cells]
+    encoded = tokenizer(*texts, truncation=True, max_length=max_length, return_attention_mask=False)
+    types = encoded.get("token_type_ids") or [[]] * len(texts[0])
+    return [_Encoded(ids, kinds, [len(ids)], []) for ids, kinds in zip(encoded["input_ids"], types, strict=True)]
+
+
+def _encode_words(tokenizer: PreTrainedTokenizerBase, cells: list[list[Any]], max_length: int) -> list[_Encoded]:
+    """Words are tokenised as running text, as the stock pipeline will see them, and found again by offset."""
+    sentences = [[] if cell is None else words(cell) for cell in cells[0]]
+    texts = [
+        cell if isinstance(cell, str) and cell.split() == sentence else " ".join(sentence)
+        for cell, sentence in zip(cells[0], sentences, strict=True)
+    ]
+    pairs = [[_text(cell) for cell in column] for column in cells[1:]]
+    encoded = tokenizer(texts, *pairs, truncation=False, return_attention_mask=False, verbose=False)
+    types = encoded.get("token_type_ids") or [[]] * len(texts)
+    rows = []
+    for encoding, ids, kinds, text, sentence in zip(
+        encoded.encodings, encoded["input_ids"], types, texts, sentences, strict=True
+    ):
+        own = [token for token, sequence in enumerate(encoding.sequence_ids) if sequence == 0]
+        begin, end = (own[0], own[-1] + 1) if own else (1, 1)
+        firsts = _first_tokens(text, sentence, encoding.offsets[begin:end], begin)
+        row = _Encoded(ids, kinds, [len(ids)], firsts)
+        rows.append(row if len(ids) <= max_length else _windows(row, begin, end, max_length))
+    return rows
+
+
+def _first_tokens(text: str, sentence: list[str], offsets: list[tuple[int, int]], begin: int) -> list[int]:
+    ends = [end for _, end in offsets]
+    firsts = []
+    cursor = 0
+    for word in sentence:
+        start = text.index(word, cursor)
+        cursor = start + len(word)
+        token = bisect_right(ends, start)
+        found = word and token < len(offsets) and offsets[token][0] < cursor
+        firsts.append(begin + token if found else _NO_TOKEN)
+    return firsts
+
+
+def _windows(row: _Encoded, begin: int, end: int, max_length: int) -> _Encoded:
+    """Cut the tokens from `begin` to `end` into sequences, each between the tokens before and after them."""
+    before, after = list(range(begin)), list(range(end, len(row.input_ids)))
+    allowed = max(max_length - end, max_length // 2 - begin, 1)
+    if len(after) > allowed:  # a long second text gives way, but for its closing token
+        after = after[: allowed - 1] + after[-1:]
+    room = max(max_length - len(before) - len(after), 1)
+    firsts = [token for token in row.words if token != _NO_TOKEN]
+    tokens: list[int] = []
+    lengths = []
+    moved = {_NO_TOKEN: _NO_TOKEN}
+    start, word = begin, 0
+    while True:
+        stop = min(start + room, end)
+        next_word = bisect_left(firsts, stop)
+        moved.update({token: len(tokens) + begin + token - start for token in firsts[word:next_word]})
+        tokens += [*before, *range(start, stop), *after]
+        lengths.append(len(before) + stop - start + len(after))
+        if next_word == len(firsts):
+            break
+        start, word = firsts[next_word], next_word
+    ids, types = ([values[token] for token in tokens] if values else [] for values in row[:2])
+    return _Encoded(ids, types, lengths, [moved[token] for token in row.words])

@@ -1,0 +1,77 @@
+"""How each type of layer turns its inputs and output gradients into weight gradients.
+
+A weight gradient is a sum over tokens, so a rule can be applied to any run of them.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .. import kernels
+from .store import GradientStore
+
+
+class Rule:
+    """For any layer that treats each token on its own. It runs the layer a second time, so common ones specialise."""
+
+    def __init__(self, layer: Any) -> None:
+        self.layer = layer
+        self.trained = {name: p for name, p in layer.named_parameters(recurse=False) if p.requires_grad}
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """The layer's output, differentiable in the inputs only."""
+        return self._call(inputs, {name: parameter.detach() for name, parameter in self.trained.items()})
+
+    def accumulate(self, store: GradientStore, slot: int, inputs: Tensor, gradient: Tensor) -> None:
+        """Add to the slot the weight gradients of these tokens: `inputs` and `gradient` are [tokens, …]."""
+        parameters = list(self.trained.values())
+        with torch.enable_grad():
+            output = self._call(inputs.to(parameters[0].dtype) if inputs.is_floating_point() else inputs, {})
+        for parameter, own in zip(parameters, torch.autograd.grad(output, parameters, gradient), strict=True):
+            store.add(slot, parameter, own)
+
+    def _call(self, inputs: Tensor, parameters: Mapping[str, Tensor]) -> Tensor:
+        # `functional_call` would come back to the replaced `forward`.
+        self.layer._parameters.update(parameters)
+        try:
+            return type(self.layer).forward(self.layer, inputs)
+        finally:
+            self.layer._parameters.update(self.trained)
+
+
+class LinearRule(Rule):
+    def forward(self, inputs: Tensor) -> Tensor:
+        return kernels.constant_linear(self.layer, inputs)
+
+    def accumulate(self, store: GradientStore, slot: int, inputs: Tensor, gradient: Tensor) -> None:
+        if "weight" in self.trained:
+            store.add_product(slot, self.layer.weight, gradient, inputs.to(gradient.dtype))
+        if "bias" in self.trained:
+            store.add(slot, self.layer.bias, gradient.sum(0))
+
+
+class EmbeddingRule(Rule):
+    def accumulate(self, store: GradientStore, slot: int, inputs: Tensor, gradient: Tensor) -> None:
+        if self.layer.padding_idx is not None:
+            gradient = gradient * (inputs != self.layer.padding_idx)[:, None]
+        store.add_rows(slot, self.layer.weight, inputs, gradient)
+
+
+class LayerNormRule(Rule):
+    def accumulate(self, store: GradientStore, slot: int, inputs: Tensor, gradient: Tensor) -> None:
+        if "weight" in self.trained:
+            store.add(slot, self.layer.weight, (gradient * self._normalized(inputs)).sum(0))
+        if "bias" in self.trained:
+            store.add(slot, self.layer.bias, gradient.sum(0))
+
+    def _normalized(self, inputs: Tensor) -> Tensor:
+        return functional.layer_norm(inputs, self.layer.normalized_shape, eps=self.layer.eps)
+
+
+def rule_for(layer: nn.Module) -> Rule:
+    # By exact type: a subclass may scale its output.
+    rules: dict[type, type[Rule]] = {nn.Linear: LinearRule, nn.Embedding: EmbeddingRule, nn.LayerNorm: LayerNormRule}
+    return rules.get(type(layer), Rule)(layer)

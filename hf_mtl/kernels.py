@@ -1,0 +1,109 @@
+"""Faster CPU forms of the two operations that dominate a step: matrix products and dropout."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+# oneDNN compiles a kernel for each shape (about 2 ms and 1 MB), so its token counts are all multiples of this.
+TOKEN_BLOCK = 64
+
+# On AMD processors torch's default float32 product (MKL) runs at under half of oneDNN's rate.
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def _suits_onednn(tensor: Tensor) -> bool:
+    return (
+        _HAS_ONEDNN
+        and tensor.is_cpu
+        and tensor.dtype == torch.float32
+        and bool(torch.backends.mkldnn.enabled)
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+class _ConstantLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.weight = weight
+        return _onednn_linear(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _onednn_linear(gradient, ctx.weight.T), None, None
+
+
+def constant_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    """`layer(inputs)`, differentiable in the inputs only."""
+    weight, bias = layer.weight.detach(), None if layer.bias is None else layer.bias.detach()
+    tokens = inputs.numel() // layer.in_features
+    if tokens and tokens % TOKEN_BLOCK == 0 and _suits_onednn(inputs):
+        return _ConstantLinear.apply(inputs, weight, bias)
+    return functional.linear(inputs, weight, bias)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor, *, fresh: bool) -> None:
+    """Add `left.T @ right` to `total`, or overwrite it if it is `fresh`."""
+    blocked = len(left) // TOKEN_BLOCK * TOKEN_BLOCK if _suits_onednn(left) and total.numel() > 2**16 else 0
+    if blocked:
+        product = _onednn_linear(left[:blocked].T, right[:blocked].T)
+        total.copy_(product) if fresh else total.add_(product)
+        if blocked < len(left):
+            total.addmm_(left[blocked:].T, right[blocked:])
+    elif left.dtype == total.dtype:
+        total.addmm_(left.T, right, beta=0 if fresh else 1)
+    else:
+        total.copy_(left.T @ right) if fresh else total.add_(left.T @ right)
+
+
+def gram(rows: Tensor) -> Tensor:
+    """`rows @ rows.T` for a few long rows."""
+    return rows @ rows.T
+
+
+def dropout(inputs: Tensor, probability: float) -> Tensor:
+    """Dropout that on CPU draws 16 bits for each element, rounding the probability to a multiple of 1/65536."""
+    dropped = round(probability * 2**16)
+    if not inputs.is_cpu or not 0 < dropped < 2**16:
+        return functional.dropout(inputs, probability)
+    count = inputs.numel()
+    bits = torch.empty((count + 3) // 4, dtype=torch.int64).random_(-(2**63), None).view(torch.int16)[:count]
+    kept = (bits >= dropped - 2**15).view(torch.uint8).to(inputs.dtype).mul_(2**16 / (2**16 - dropped))
+    return inputs * kept.view(inputs.shape)
+
+
+@contextmanager
+def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Give each module another `forward` for a while."""
+    previous = {module: vars(module).get("forward") for module in forwards}
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module, earlier in previous.items():
+            if earlier is None:
+                del vars(module)["forward"]
+            else:
+                vars(module)["forward"] = earlier
+
+
+def faster_forwards(model: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
+    """Replacements for the model's active dropout layers, and for the linear layers that need no gradient now."""
+    forwards: dict[nn.Module, Callable[..., Any]] = {}
+    for module in model.modules():
+        if type(module) is nn.Dropout and module.training:
+            forwards[module] = partial(dropout, probability=module.p)
+        elif type(module) is nn.Linear and not (
+            torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters())
+        ):
+            forwards[module] = partial(constant_linear, module)
+    return forwards

@@ -1,0 +1,136 @@
+"""Run a step's micro-batches through the model."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.feed import Batch
+from ..data.packing import Pack
+from ..gradients.engine import LoopEngine, Mark, OnePassEngine, Term
+from ..gradients.store import GradientStore
+from ..gradients.team import Team
+from ..modeling.model import Answer, MultiTaskModel
+
+MicroBatches = Sequence[Sequence[Batch]]
+
+
+@dataclass(frozen=True)
+class Route:
+    """Where a task's gradient goes, and what its summed loss is multiplied by on the way."""
+
+    slot: int
+    multiplier: float
+
+
+class Passes:
+    """Packs batches, computes their losses and backpropagates them. Equal keys give equal dropout."""
+
+    def __init__(
+        self,
+        model: MultiTaskModel,
+        engine: LoopEngine,
+        team: Team,
+        *,
+        seed: int = 0,
+        label_smoothing: float = 0.0,
+        autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    ) -> None:
+        self.model = model
+        self.engine = engine
+        self.team = team
+        self.packed = isinstance(engine, OnePassEngine)
+        self._seed = seed
+        self._label_smoothing = label_smoothing
+        self._autocast = autocast
+
+    def new_store(self) -> GradientStore:
+        shared = [parameter for parameter in self.model.backbone.parameters() if parameter.requires_grad]
+        return GradientStore(shared, self.engine.tables)
+
+    def units(self, micro_batches: MicroBatches) -> dict[str, float]:
+        """Each task's labelled units in the global batch. Tasks without any are left out."""
+        units: dict[str, float] = {}
+        for batch in (batch for batches in micro_batches for batch in batches):
+            for name in batch.tasks:
+                task = self.model.task(name)
+                weights = task.spec.unit_weights(task, batch.targets(task))
+                units[name] = units.get(name, 0.0) + weights.sum().item()
+        totals = self.team.total(torch.tensor(list(units.values()))).tolist()
+        return {name: total for name, total in zip(units, totals, strict=True) if total > 0}
+
+    def backward(
+        self, micro_batches: MicroBatches, routes: Mapping[str, Route], store: GradientStore, key: Sequence[int]
+    ) -> dict[str, float]:
+        """Add the routed tasks' gradients to the store. Returns their summed losses over the global batch."""
+        sums = torch.zeros(len(routes), device=self.model.device)
+        with self.session():
+            for pack in self.packs(micro_batches, routes, key):
+                self.engine.backward(partial(self.terms, pack, routes, sums), store)
+        return dict(zip(routes, self.team.total(sums).tolist(), strict=True))
+
+    @torch.no_grad()
+    def losses(self, micro_batches: MicroBatches, routes: Mapping[str, Route], key: Sequence[int]) -> dict[str, float]:
+        """The same sums as `backward`, without gradients."""
+        sums = torch.zeros(len(routes), device=self.model.device)
+        with self.session():
+            for pack in self.packs(micro_batches, routes, key):
+                self.terms(pack, routes, sums, lambda rows: None)
+        return dict(zip(routes, self.team.total(sums).tolist(), strict=True))
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        with self.model.packing() if self.packed else nullcontext():
+            yield
+
+    def packs(self, micro_batches: MicroBatches, routes: Mapping[str, Route], key: Sequence[int]) -> Iterator[Pack]:
+        """One pack for each forward pass, with the random generator seeded for it."""
+        for number, batches in enumerate(micro_batches):
+            groups: dict[Any, list[Batch]] = {}
+            for batch in batches:
+                tasks = tuple(name for name in batch.tasks if name in routes)
+                if self.packed and tasks:
+                    # A batch that needs several backward passes is kept from those that need fewer.
+                    groups.setdefault(len({routes[name].slot for name in tasks}), []).append(
+                        replace(batch, tasks=tasks)
+                    )
+                else:
+                    groups.update({name: [replace(batch, tasks=(name,))] for name in tasks})
+            for turn, group in enumerate(groups.values()):
+                self._seed_dropout(*key, self.team.rank, number, turn)
+                yield Pack(group)
+
+    def answers(self, pack: Pack, mark: Mark = lambda rows: None) -> list[tuple[Answer, Tensor]]:
+        """Each answer with its units' losses."""
+        with self._autocast():
+            answers = self.model(pack, mark)
+        found = []
+        for answer in answers:
+            batch, task = pack.parts[answer.part], self.model.task(answer.task)
+            assert isinstance(batch, Batch)
+            targets = batch.targets(task).to(answer.logits.device, non_blocking=True)
+            found.append((answer, task.spec.loss(task, answer.logits[: len(targets)], targets, self._label_smoothing)))
+        return found
+
+    def terms(self, pack: Pack, routes: Mapping[str, Route], sums: Tensor, mark: Mark) -> list[Term]:
+        """The pack's weighted losses. Their plain sums are added to `sums`, in the order of `routes`."""
+        terms = []
+        for answer, losses in self.answers(pack, mark):
+            route = routes[answer.task]
+            sums[list(routes).index(answer.task)] += losses.detach().sum()
+            terms.append(
+                Term(route.slot, pack.rows(answer.part), losses * route.multiplier, answer.unit_rows[: len(losses)])
+            )
+        return terms
+
+    def _seed_dropout(self, *key: int) -> None:
+        seed = int(np.random.SeedSequence([self._seed, *key]).generate_state(1, np.uint64)[0])
+        if self.model.device.type == "cpu":
+            torch.default_generator.manual_seed(seed)  # `torch.manual_seed` also queues work for absent accelerators
+        else:
+            torch.manual_seed(seed)

@@ -1,0 +1,88 @@
+"""Choose between the one-pass engine and one pass for each task."""
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.packing import Pack, Part
+from ..data.rows import Rows, positions
+from ..gradients.engine import LoopEngine, Mark, OnePassEngine, Term, Unsplittable
+from ..gradients.store import GradientStore
+from ..modeling.model import MultiTaskModel
+
+
+def choose_engine(model: MultiTaskModel, obstacle: str | None = None) -> tuple[LoopEngine, str]:
+    """The fastest engine that is shown to be exact for this model, and a line for the log."""
+    if obstacle is None and not model.can_pack:
+        obstacle = f"the one-pass path does not cover this {type(model.backbone).__name__}"
+    if obstacle is None:
+        try:
+            engine = OnePassEngine(model)
+            _probe(model, engine)
+            return engine, "Fast path: packed rows, one pass for all tasks. It matched one pass per task on a probe."
+        except Unsplittable as error:
+            obstacle = str(error)
+        finally:
+            model.zero_grad()
+    return LoopEngine(model), f"Slower exact path, with one padded pass per task, because {obstacle}."
+
+
+def _probe(model: MultiTaskModel, engine: OnePassEngine) -> None:
+    """Compare the engine with plain autograd on made-up rows, tensor by tensor."""
+    names = list({task.spec.name: task.name for task in model.tasks}.values())
+    names = names if len(names) > 1 else [model.tasks[0].name, model.tasks[-1].name]
+    window = getattr(model.config, "sliding_window", None) or 0
+    longest = min(window + 11, max(task.max_length or 0 for task in model.tasks) or window + 11)
+    parts = [_made_up(model, name, longest if slot == 0 else min(longest, 7), slot) for slot, name in enumerate(names)]
+
+    def forward(pack: Pack, mark: Mark) -> list[Term]:
+        return [
+            Term(answer.part, pack.rows(answer.part), _made_up_losses(answer.logits), answer.unit_rows)
+            for answer in model(pack, mark)
+        ]
+
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        store = GradientStore([p for p in model.backbone.parameters() if p.requires_grad], engine.tables)
+        store.begin(len(parts))
+        with model.packing():
+            engine.backward(partial(forward, Pack(parts)), store)
+        store.finish()
+        for slot, part in enumerate(parts):
+            (term,) = forward(Pack([part]), lambda rows: None)
+            if term.losses.requires_grad:
+                term.losses.sum().backward()
+                _compare(model, store.gradient(slot))
+                model.zero_grad()
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def _made_up(model: MultiTaskModel, name: str, longest: int, seed: int) -> Part:
+    lengths = np.array([longest, 3])
+    ids = np.random.default_rng(seed).integers(model.config.vocab_size - 1, size=lengths.sum())
+    ids += ids >= (model.config.pad_token_id or 0)
+    types = positions(lengths) % getattr(model.config, "type_vocab_size", 1)
+    return Part(Rows(np.arange(2), ids, types, lengths, np.ones(2, int), positions(lengths), lengths, {}), (name,))
+
+
+def _made_up_losses(logits: Tensor) -> Tensor:
+    return (logits * torch.arange(logits.numel(), device=logits.device).view_as(logits).cos()).sum(1)
+
+
+def _compare(model: MultiTaskModel, split: dict[Tensor, Tensor]) -> None:
+    full_precision = model.backbone.dtype in (torch.float32, torch.float64) and model.device.type == "cpu"
+    tolerance = 1e-3 if full_precision else 5e-2  # an accelerator may round float32 products to 10 bits
+    plain = {
+        name: (parameter, parameter.grad) for name, parameter in model.named_parameters() if parameter.grad is not None
+    }
+    norms = {name: gradient.norm().item() for name, (_, gradient) in plain.items()}
+    floor = 0.01 * max(norms.values())  # some gradients, such as a key bias's, are nothing but rounding
+    for name, (parameter, gradient) in plain.items():
+        error = gradient.sub_(split[parameter]).norm().item() if parameter in split else norms[name]
+        if not error <= tolerance * max(norms[name], floor):
+            raise Unsplittable(f"the one-pass gradient of {name} differed from the plain one on a probe")

@@ -1,0 +1,80 @@
+"""Measure what a step achieved, for samplers that learn from it."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from .passes import MicroBatches, Route
+from .step import Step, StepResult
+
+_FROM_GRADIENTS = ("gain", "gradient_norm", "gradient_l2_gain")
+_FRESH = 1  # keeps the dropout of fresh batches apart from the step's own
+
+
+def needs_task_gradients(signal: str | None) -> bool:
+    return signal in _FROM_GRADIENTS
+
+
+class Progress:
+    """Call `before` and `after` around the optimiser. Gains are divided by the learning rate."""
+
+    def __init__(self, step: Step, signal: str, seed: int) -> None:
+        self._step = step
+        self._signal = signal
+        self._seed = seed
+        tasks = [task for source in step.feed.sources for task in source.tasks]
+        self._trained = [task.name for task in tasks]
+        self._primaries = [task.name for task in tasks if task.primary]
+
+    def before(self, result: StepResult) -> None:
+        if self._signal.endswith("prediction_gain"):
+            self._batches, self._units, self._routes, self._key = self._judged_on(result)
+            self._losses = result.losses if self._signal == "prediction_gain" else self._mean_losses()
+        elif self._signal != "gradient_norm":
+            self._weights = self._step.store.snapshot()
+
+    def after(self, result: StepResult, learning_rate: float) -> dict[str, float]:
+        """Each drawn task's reward. With gains on a step's own tasks, an auxiliary earns the primaries' gain."""
+        store, names = self._step.store, list(result.losses)
+        if self._signal == "gradient_norm":
+            assert result.gram is not None
+            return {
+                name: result.gram[slot, slot].item() + store.head_dot(slot, slot) / result.loss_scale**2
+                for slot, name in enumerate(names)
+            }
+        if self._signal == "gradient_l2_gain":
+            return {name: dot / result.loss_scale for name, dot in zip(names, store.dots(self._weights), strict=True)}
+        if self._signal == "l2_gain":
+            growth = sum(
+                ((now - self._weights[key]) * (now + self._weights[key])).sum() for key, now in store.snapshot().items()
+            )
+            return dict.fromkeys(names, float(growth) / learning_rate)
+        if self._signal == "gain":
+            dots = store.dots(store.subtract_weights(self._weights))
+            gains = {name: dot / result.loss_scale / learning_rate for name, dot in zip(names, dots, strict=True)}
+        else:
+            gains = {name: (self._losses[name] - loss) / learning_rate for name, loss in self._mean_losses().items()}
+        if self._signal in ("target_prediction_gain", "mean_prediction_gain"):
+            return dict.fromkeys(names, float(np.mean(list(gains.values())))) if gains else {}
+        primary = [gain for name, gain in gains.items() if name in self._primaries]
+        return {name: gain if name in self._primaries else sum(primary) for name, gain in gains.items() if primary}
+
+    def _judged_on(
+        self, result: StepResult
+    ) -> tuple[MicroBatches, Mapping[str, float], Mapping[str, Route], list[int]]:
+        """The batches whose loss is compared, under the same dropout, before and after the update."""
+        if self._signal == "prediction_gain":
+            return result.micro_batches, result.units, result.routes, [result.number]
+        if self._signal == "self_prediction_gain":
+            names = list(result.plan)
+        elif self._signal == "target_prediction_gain":
+            names = self._primaries
+        else:
+            names = [str(np.random.default_rng([self._seed, result.number]).choice(self._trained))]
+        batches = self._step.feed.draw(dict.fromkeys(names, 1), aside=result.number)
+        units = self._step.passes.units(batches)
+        return batches, units, dict.fromkeys(units, Route(0, 1.0)), [result.number, _FRESH]
+
+    def _mean_losses(self) -> dict[str, float]:
+        sums = self._step.passes.losses(self._batches, self._routes, self._key)
+        return {name: total / self._units[name] for name, total in sums.items()}

@@ -1,0 +1,353 @@
+"""`Trainer` for several tasks at once."""
+
+import json
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils.memory import clear_device_cache
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from transformers import Trainer, TrainerCallback, TrainingArguments, set_seed
+from transformers.trainer_utils import PredictionOutput, TrainOutput, get_last_checkpoint, speed_metrics
+
+from .config import MultiTaskConfig
+from .data.collating import CollatedRows
+from .data.feed import Feed, Layout, Source
+from .errors import UserError, unknown
+from .gradients.team import Team
+from .modeling import storage
+from .modeling.loading import assemble, saved_model
+from .modeling.model import MultiTaskModel
+from .step import Step
+from .step.passes import Passes
+from .step.paths import choose_engine
+from .step.progress import needs_task_gradients
+from .tasks import Task, describe
+from .training import run_folder, task_data
+from .training.arguments import check_arguments
+from .training.choices import Choices, settle
+from .training.evaluation import EvaluationSet
+from .training.stepper import Stepper
+from .training.stock_script import as_one_task, is_stock_script
+
+logger = logging.getLogger("hf_mtl")
+
+_STATE_FILE = "hf_mtl_state.json"
+
+
+class MultiTaskTrainer(Trainer):
+    """Trains one backbone on several tasks, with each task's exact gradient at hand.
+
+    The arguments are `Trainer`'s. `model` may also be an id or a path. `train_dataset`, `eval_dataset`,
+    `data_collator` and `compute_metrics` are dictionaries keyed by task name, or one value for all tasks. Without
+    `tasks`, each dataset is one task. A stock task model with a tokenised dataset is trained and saved as it is.
+    """
+
+    args: MultiTaskConfig
+    model: Any
+
+    def __init__(
+        self,
+        model: str | PathLike[str] | nn.Module | None = None,
+        args: TrainingArguments | None = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        model_init: Callable[..., nn.Module] | None = None,
+        compute_loss_func: Callable[..., Tensor] | None = None,
+        compute_metrics: Any = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        optimizer_cls_and_kwargs: tuple[type[torch.optim.Optimizer], dict[str, Any]] | None = None,
+        preprocess_logits_for_metrics: Callable[[Tensor, Tensor], Tensor] | None = None,
+        *,
+        tasks: Sequence[Task] | None = None,
+        trusted_dataset: Any = None,
+    ) -> None:
+        self.args = args = MultiTaskConfig.of(args)
+        self._stock_script = is_stock_script(model, tasks, train_dataset)
+        check_arguments(args, stock_script=self._stock_script)
+        if compute_loss_func is not None or type(self).compute_loss is not Trainer.compute_loss:
+            raise UserError("compute_loss and compute_loss_func cannot be split by task. Define a TaskKind instead.")
+        if trusted_dataset is not None:
+            raise UserError("trusted_dataset is not supported.")
+        if args.n_gpu > 1:
+            logger.warning("Training on one of %d GPUs. To use all, start with `accelerate launch`.", args.n_gpu)
+            args._n_gpu = 1  # otherwise `nn.DataParallel`, with a multiplied batch
+        if not self._stock_script:
+            model = saved_model(model, tasks or ())
+            declared = task_data.declared_tasks(tasks, train_dataset, getattr(model, "tasks", ()))
+            train = task_data.datasets_by_task("train_dataset", train_dataset, declared)
+            validation = task_data.datasets_by_task("eval_dataset", eval_dataset, declared)
+            self.tasks = task_data.resolved_tasks(declared, train, validation)
+            self._assemble = partial(
+                assemble,
+                tasks=self.tasks,
+                tokenizer=processing_class,
+                max_length=args.max_length,
+                init_kwargs=args.model_init_kwargs or {},
+            )
+            set_seed(args.seed)  # for the new heads
+            model = None if model is None else self._assemble(model)
+            train_dataset, eval_dataset = train or None, validation or None
+        collators, data_collator = data_collator, data_collator if self._stock_script else None
+        self._stepper: Stepper | None = None
+        self._owns_output_dir = False
+        super().__init__(
+            *(model, args, data_collator, train_dataset, eval_dataset, processing_class, model_init, None),
+            *(compute_metrics, [_Hooks(self), *(callbacks or ())], optimizers, optimizer_cls_and_kwargs),
+            preprocess_logits_for_metrics,
+        )
+        self._team = Team(args.world_size, args.process_index, args.device)
+        self._sources = self._stock_sources() if self._stock_script else self._task_sources(collators)
+        if self._sources:
+            self._settle()
+
+    # Setting up
+
+    def call_model_init(self, trial: Any = None) -> nn.Module:
+        model = super().call_model_init(trial)
+        return model if self._stock_script else self._assemble(model)
+
+    def _task_sources(self, collators: Any) -> list[Source]:
+        self.tasks = [self.model.task(task.name) for task in self.tasks]
+        self.processing_class = self.callback_handler.processing_class = self.model.tokenizer
+        for task in self.tasks:
+            logger.info(describe(task))
+        task_data.by_task("compute_metrics", self.compute_metrics, self.tasks)
+        self._validation = self._evaluation_set(self.eval_dataset, "eval_dataset") if self.eval_dataset else None
+        self._choose_best_metric()
+        if self.optimizer is not None:  # it was made before the heads were
+            known = {parameter for group in self.optimizer.param_groups for parameter in group["params"]}
+            if known.isdisjoint(self.model.heads.parameters()):
+                self.optimizer.param_groups[0]["params"].extend(self.model.heads.parameters())
+        trained = [task for task in self.tasks if task.weight]
+        if self.train_dataset and not trained:
+            raise UserError("Every task has weight 0, so nothing would be trained. Give one a weight above 0.")
+        collators = task_data.by_task("data_collator", collators, self.tasks)
+        return task_data.sources(self.model, trained, self.train_dataset or {}, collators)
+
+    def _stock_sources(self) -> list[Source]:
+        if self.train_dataset is None:
+            return []
+        dataset, collator = self.train_dataset, self.data_collator
+        if hasattr(dataset, "column_names"):
+            dataset = self._remove_unused_columns(dataset, description="training")
+        else:
+            collator = self._get_collator_with_removed_columns(collator, description="training")
+        self._as_one_task = partial(as_one_task, dataset=dataset, collator=collator)
+        self.tasks = self._as_one_task(self.model).tasks
+        return [Source(CollatedRows(dataset, collator, self.tasks[0]), self.tasks)]
+
+    def _choose_best_metric(self) -> None:
+        args = self.args
+        if args.best_metric_is_default and args.load_best_model_at_end:
+            args.metric_for_best_model, args.greater_is_better = "score", True
+        if self._validation is not None and args.metric_for_best_model and self.compute_metrics is None:
+            names = self._validation.metric_names()
+            if args.metric_for_best_model.removeprefix("eval_") not in names:
+                raise unknown("metric_for_best_model", args.metric_for_best_model, names)
+
+    def _network(self) -> MultiTaskModel:
+        return self._as_one_task(self.model) if self._stock_script else self.model
+
+    def _settle(self) -> tuple[Feed, Choices]:
+        args = self.args
+        layout = Layout(args.train_batch_size, args.gradient_accumulation_steps, self._team.size, self._team.rank)
+        seed = args.seed if args.data_seed is None else args.data_seed
+        feed = Feed(self._sources, layout, seed, shuffle=args.train_sampling_strategy != "sequential")
+        frozen = not any(parameter.requires_grad for parameter in self._network().backbone.parameters())
+        return feed, settle(args, feed, frozen_backbone=frozen)
+
+    # Training
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
+        """As `Trainer.train`, but an earlier run in `output_dir` is only ever continued or replaced on request."""
+        if not self._sources:
+            raise UserError("Training needs a train_dataset.")
+        folder = Path(self.args.output_dir)
+        resume = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        self._checkpoint = get_last_checkpoint(folder) if resume is True else resume or None
+        if resume and not (self._checkpoint and Path(self._checkpoint, _STATE_FILE).is_file()):
+            raise UserError(f"{self._checkpoint or folder} holds no checkpoint to resume from. Start a new run.")
+        if not resume and not self._owns_output_dir and not self.args.overwrite_output_dir:
+            run_folder.refuse_earlier_run(folder)
+        self.accelerator.wait_for_everyone()
+        if not resume and self.args.overwrite_output_dir and self.args.should_save:
+            run_folder.clear_earlier_run(folder)
+        self._owns_output_dir = True
+        try:
+            return super().train(self._checkpoint and str(self._checkpoint), *args, **kwargs)
+        finally:
+            self._stepper = None  # frees the gradient buffers
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        """Empty batches that only count steps. A loader reads ahead, so real rows are drawn in `training_step`."""
+        self._feed, self._choices = self._settle()
+        length = self._choices.planner.steps_per_epoch * self.args.gradient_accumulation_steps
+        ticks: Any = range(length)
+        return DataLoader(ticks, collate_fn=lambda _: {}, generator=torch.Generator())
+
+    def num_examples(self, dataloader: DataLoader[Any]) -> int:
+        if isinstance(dataloader.dataset, range):
+            return sum(len(source.rows) for source in self._sources)
+        return super().num_examples(dataloader)
+
+    def _begin(self) -> None:
+        args, choices, network = self.args, self._choices, self._network()
+        obstacle = "NEFTune scales its noise by the padded length" if args.neftune_noise_alpha else None
+        engine, path = choose_engine(network, obstacle)
+        choices.log()
+        logger.log(logging.INFO if path.startswith("Fast") else logging.WARNING, path)
+        passes = Passes(
+            network,
+            engine,
+            self._team,
+            seed=args.seed,
+            label_smoothing=args.label_smoothing_factor,
+            autocast=self.accelerator.autocast,
+        )
+        choices.planner.start(self.state.max_steps)
+        keep_apart = needs_task_gradients(choices.planner.signal)
+        step = Step(passes, self._feed, choices.method, choices.scaling, keep_apart=keep_apart)
+        names = set(self.get_decay_parameter_names(self.model))
+        self._stepper = Stepper(step, choices, [p for name, p in self.model.named_parameters() if name in names])
+        self._dense_parameters = sum(p.numel() for name, p in self.model.named_parameters() if "embed" not in name)
+        if self._checkpoint:
+            self._stepper.load_state_dict(json.loads(Path(self._checkpoint, _STATE_FILE).read_bytes()))
+
+    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        """The last call of an accumulation window runs all its micro-batches, and leaves the update in `.grad`."""
+        assert self._stepper is not None
+        if not self.accelerator.sync_gradients:
+            return torch.zeros((), device=self.args.device)
+        network = self._stepper.step.passes.model
+        network.train()
+        if callable(getattr(self.optimizer, "train", None)):
+            self.optimizer.train()
+        if self.args.torch_empty_cache_steps and self.state.global_step % self.args.torch_empty_cache_steps == 0:
+            clear_device_cache()
+        scaler = self.accelerator.scaler
+        loss_scale = None if scaler is None else scaler.scale(torch.ones((), device=self.args.device)).item()
+        result = self._stepper.compute_gradients(self.state.global_step, loss_scale)
+        tokens = sum(len(batch.rows.input_ids) for batches in result.micro_batches for batch in batches)
+        self.current_flos += 6.0 * tokens * self._dense_parameters
+        if self.args.include_num_input_tokens_seen != "no":
+            self.state.num_input_tokens_seen += int(self._team.total(torch.tensor(tokens)))
+        return torch.tensor(math.nan if result.non_finite else result.loss, device=self.args.device)
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        """`training_step` counts them."""
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs and self._stepper is not None:
+            figures = self._stepper.figures()
+            logs.update({name: value for name, value in figures.items() if not (self._stock_script and "/" in name)})
+        super().log(logs, start_time)
+
+    # Evaluating
+
+    def check_dataset(self, dataset: Any, split: str = "test") -> None:
+        """Raise now whatever evaluating on this data would raise after training."""
+        self._evaluation_set(dataset, f"the {split} data")
+
+    def _evaluation_set(self, dataset: Any, what: str, *, scored: bool = True) -> EvaluationSet:
+        datasets = task_data.datasets_by_task(what, dataset, self.tasks)
+        return EvaluationSet(self.model, self.tasks, datasets, scored=scored)
+
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: list[str] | None = None, metric_key_prefix: str = "eval"
+    ) -> dict[str, float]:
+        """`<prefix>_<task>_<metric>`, with `<prefix>_loss` and `<prefix>_score` averaging the primary tasks."""
+        if self._stock_script:
+            return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
+        data = self._validation if eval_dataset is None else self._evaluation_set(eval_dataset, "eval_dataset")
+        if data is None:
+            raise UserError("There is nothing to evaluate on. Pass an eval_dataset.")
+        _, metrics = self._score(data, metric_key_prefix)
+        self.log(metrics)
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)  # type: ignore[has-type]
+        return metrics
+
+    def predict(
+        self, test_dataset: Any, ignore_keys: list[str] | None = None, metric_key_prefix: str = "test"
+    ) -> PredictionOutput:
+        """Logits and label ids as dictionaries by task, and the metrics of the tasks whose labels are there."""
+        if self._stock_script:
+            return super().predict(test_dataset, ignore_keys, metric_key_prefix)
+        data = self._evaluation_set(test_dataset, "test_dataset", scored=False)
+        logits, metrics = self._score(data, metric_key_prefix)
+        arrays = {task.name: data.arrays(task, logits[task.name]) for task in data.tasks}
+        self.control = self.callback_handler.on_predict(self.args, self.state, self.control, metrics)
+        labels = {task.name: arrays[task.name].label_ids for task in data.labelled}
+        return PredictionOutput({name: own.predictions for name, own in arrays.items()}, labels, metrics)
+
+    def _score(self, data: EvaluationSet, prefix: str) -> tuple[dict[str, Tensor], dict[str, float]]:
+        start = time.time()
+        if callable(getattr(self.optimizer, "eval", None)):
+            self.optimizer.eval()
+        with self.accelerator.autocast():
+            logits = data.logits(self.model, self._team, self.args.per_device_eval_batch_size)
+        scores = data.scores(logits, self.args.label_smoothing_factor)
+        functions = task_data.by_task("compute_metrics", self.compute_metrics, self.tasks)
+        for task in (task for task in data.labelled if task.name in functions):
+            own = functions[task.name](data.arrays(task, logits[task.name], self.preprocess_logits_for_metrics))
+            scores.update({f"{task.name}_{name}": float(value) for name, value in own.items()})
+        if self.args.prediction_loss_only:
+            scores = {name: value for name, value in scores.items() if name.endswith(("loss", "score"))}
+        metrics = {f"{prefix}_{name}": value for name, value in scores.items()}
+        return logits, metrics | speed_metrics(prefix, start, num_samples=data.rows)
+
+    # Saving and loading
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
+        if not self.args.should_save:
+            return
+        folder = Path(output_dir or self.args.output_dir)
+        if self._stock_script:
+            super()._save(str(folder), state_dict)
+        else:
+            self.model.save_pretrained(folder)
+            (folder / "training_args.json").write_text(json.dumps(self.args.to_dict(), indent=2, default=repr))
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        super()._save_optimizer_and_scheduler(output_dir)
+        if self.args.should_save and self._stepper is not None:
+            Path(output_dir, _STATE_FILE).write_text(json.dumps(self._stepper.state_dict()))
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        folder = Path(resume_from_checkpoint)
+        if self._stock_script:  # through `from_pretrained`, which knows the older names that weights are saved under
+            self.model.load_state_dict(type(self.model).from_pretrained(folder).state_dict())
+        else:
+            storage.read_weights(folder, self.model.backbone, self.model.heads)
+
+    def _load_best_model(self) -> None:
+        self.accelerator.wait_for_everyone()
+        self._load_from_checkpoint(self.state.best_model_checkpoint)
+
+
+class _Hooks(TrainerCallback):
+    """The moments of `Trainer`'s loop that have no method to override."""
+
+    def __init__(self, trainer: MultiTaskTrainer) -> None:
+        self._trainer = trainer
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._trainer._begin()
+
+    def on_pre_optimizer_step(self, *args: Any, optimizer: Any, **kwargs: Any) -> None:
+        assert self._trainer._stepper is not None
+        self._trainer._stepper.before_optimizer(float(max(group["lr"] for group in optimizer.param_groups)))
+
+    def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        assert self._trainer._stepper is not None
+        self._trainer._stepper.after_optimizer()

@@ -1,0 +1,1 @@
+"""The parts that `MultiTaskTrainer` wires into `Trainer`."""

@@ -1,0 +1,63 @@
+"""Refuse, by name, the `Trainer` settings that cannot be honoured."""
+
+import dataclasses
+import logging
+from typing import Any
+
+from transformers import TrainingArguments
+
+from ..errors import UserError
+
+logger = logging.getLogger("hf_mtl")
+
+_NO_LOADER = "rows are tokenised once and drawn inside each step, without a data loader"
+_OWN_EVALUATION = "each task is evaluated whole, on its own label column"
+
+_REFUSED = {
+    "deepspeed": "it partitions gradients before the tasks' can be compared; use DDP",
+    "fsdp": "sharded parameters are not supported; use DDP",
+    "parallelism_config": "only data parallelism is supported",
+    "torch_compile": "the shapes of packed batches change at every step",
+    "use_liger_kernel": "its fused layers hide the tasks' gradients",
+    "auto_find_batch_size": "the global batch defines a run; lower the batch size and raise accumulation instead",
+    "push_to_hub": "uploading is not supported; upload an export",
+}
+# A stock script's evaluation honours these. Its training has nothing for them to do.
+_STOCK_ONLY = {
+    "dataloader_num_workers": _NO_LOADER,
+    "dataloader_persistent_workers": _NO_LOADER,
+    "dataloader_prefetch_factor": _NO_LOADER,
+    "dataloader_multiprocessing_context": _NO_LOADER,
+    "dataloader_in_order": _NO_LOADER,
+    "length_column_name": "packed rows have no padding to save",
+    "label_names": "Task(label=…) names the label column",
+    "batch_eval_metrics": _OWN_EVALUATION,
+    "eval_do_concat_batches": _OWN_EVALUATION,
+    "include_for_metrics": _OWN_EVALUATION,
+    "bf16_full_eval": "it would round the trained weights; bf16=True evaluates in mixed precision",
+    "fp16_full_eval": "it would round the trained weights; fp16=True evaluates in mixed precision",
+}
+
+
+def check_arguments(args: TrainingArguments, *, stock_script: bool) -> None:
+    defaults = {field.name: field.default for field in dataclasses.fields(TrainingArguments)}
+    for name, reason in (_REFUSED if stock_script else _REFUSED | _STOCK_ONLY).items():
+        value = getattr(args, name, None)
+        if name in defaults and (not value if defaults[name] is True else value) and value != defaults[name]:
+            raise UserError(f"{name} cannot be used with MultiTaskTrainer: {reason}. Leave it out.")
+    if args.train_sampling_strategy not in ("random", "sequential"):
+        problem = (
+            f"train_sampling_strategy={args.train_sampling_strategy!r} has no use: rows are packed without padding"
+        )
+        if not stock_script:
+            raise UserError(f"{problem}. Choose 'random' or 'sequential'.")
+        logger.warning("%s, in random order.", problem)
+    if "lomo" in str(args.optim) or "layerwise" in str(args.optim):
+        raise UserError(f"optim={args.optim} updates weights during backward, before tasks are combined. Use another.")
+    if _checkpointing_options(args).get("use_reentrant"):
+        raise UserError("Reentrant checkpointing cannot keep the tasks' gradients apart. Set use_reentrant=False.")
+
+
+def _checkpointing_options(args: TrainingArguments) -> dict[str, Any]:
+    # transformers renamed the field after 5.17.
+    return getattr(args, "activation_checkpointing_kwargs", None) or args.gradient_checkpointing_kwargs or {}

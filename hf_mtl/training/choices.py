@@ -1,0 +1,67 @@
+"""Settle a config's choices for a run's tasks, and refuse what cannot work."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from .. import methods
+from ..config import MultiTaskConfig
+from ..data.feed import Feed
+from ..errors import UserError
+from ..methods import GradientMethod, LossScaling, StepTasks
+from ..sampling import Arm, Planner, task_sampler
+
+logger = logging.getLogger("hf_mtl")
+
+_AUTO = {"sampler": "all", "loss_scaling": "none", "gradient_method": "sum"}
+
+
+@dataclass
+class Choices:
+    planner: Planner
+    scaling: LossScaling
+    method: GradientMethod
+    l2: str
+
+    def log(self) -> None:
+        logger.info(
+            "sampler: %s, loss_scaling: %s, gradient_method: %s, tuning_free_l2: %s",
+            *(self.planner.sampler.name, self.scaling.name, self.method.name, self.l2),
+        )
+        for note in self.planner.notes:
+            logger.info(note)
+
+
+def settle(args: MultiTaskConfig, feed: Feed, *, frozen_backbone: bool) -> Choices:
+    """Fresh objects, in their initial state."""
+
+    def given(name: str) -> Any:
+        choice = getattr(args, name)
+        return _AUTO[name] if isinstance(choice, str) and choice == "auto" else choice
+
+    tasks = [task for source in feed.sources for task in source.tasks]
+    if not any(task.primary for task in tasks):
+        raise UserError("Every run needs a primary task with a weight above 0. Set one task's role to 'primary'.")
+    method = methods.gradient_method(given("gradient_method"))
+    method.check(StepTasks(*zip(*((task.name, task.primary, task.weight) for task in tasks), strict=True)))
+    if frozen_backbone and method.needs_gram:
+        raise UserError(f"The backbone is frozen, so {method.name!r} has no shared gradients to weigh. Use 'sum'.")
+
+    scaling = methods.loss_scaling(given("loss_scaling"))
+    if scaling.needs_priors:
+        scaling.start({task.name: source.prior_loss(task) for source in feed.sources for task in source.tasks})
+
+    l2 = methods.tuning_free_l2(args.tuning_free_l2)
+    if l2 != "off" and args.weight_decay > 0:
+        raise UserError("tuning_free_l2 takes the place of weight decay. Set weight_decay to 0, or turn it off.")
+
+    arms = [
+        Arm(task.name, task.primary, len(stream.rows), feed.rows_per_draw(source), number)
+        for number, (source, stream) in enumerate(zip(feed.sources, feed.streams, strict=True))
+        for task in source.tasks
+    ]
+    distinct = 2 if method.compares_peers else 1
+    planner = Planner(
+        task_sampler(given("sampler")), arms, by_role=method.uses_roles, min_distinct=distinct, seed=feed.seed
+    )
+    return Choices(planner, scaling, method, l2)

@@ -1,0 +1,101 @@
+"""Everything that happens around the optimiser in one run."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import UserError
+from ..methods import cancel_growth_in_gradients, cancel_growth_in_update
+from ..step import Step, StepResult
+from ..step.progress import Progress
+from .choices import Choices
+from .journal import Journal
+
+logger = logging.getLogger("hf_mtl")
+
+_MOST_SKIPS_IN_A_ROW = 25  # mixed precision may need 16 to find its loss scale
+
+
+class Stepper:
+    """Plan → gradients → coupled L2, then after the optimiser decoupled L2 → sampler feedback."""
+
+    def __init__(self, step: Step, choices: Choices, decayed: Sequence[nn.Parameter]) -> None:
+        self.step = step
+        self.choices = choices
+        self.journal = Journal(arm.name for arm in choices.planner.arms)
+        self.skipped = self._skips_in_a_row = 0
+        self._decayed = decayed
+        signal = choices.planner.signal
+        self._progress = Progress(step, signal, step.feed.seed) if signal else None
+
+    def compute_gradients(self, number: int, loss_scale: float | None) -> StepResult:
+        """Set `.grad` for step `number`. `loss_scale` is the gradient scaler's, if there is one."""
+        self.result = result = self.step.run(self.choices.planner.plan(number), number, loss_scale or 1.0)
+        self.journal.add(result)
+        self._count_skips(result)
+        if loss_scale is not None and not self._applies:
+            # A scaler needs some gradient to look at, and skips the step itself on finding this one.
+            first = self.step.passes.engine.parameters[0]
+            first.grad = torch.full_like(first, torch.inf)
+        self._moving = [parameter for parameter in self._decayed if parameter.grad is not None and self._applies]
+        if self.choices.l2 == "coupled":
+            cancel_growth_in_gradients(list(self._moving), [p.grad for p in self._moving if p.grad is not None])
+        return result
+
+    def before_optimizer(self, learning_rate: float) -> None:
+        self._learning_rate = learning_rate if self._applies else 0.0
+        if self.choices.l2 == "decoupled":
+            self._before = [parameter.detach().clone() for parameter in self._moving]
+        if self._progress and self._learning_rate:
+            self._progress.before(self.result)
+
+    def after_optimizer(self) -> None:
+        if self.choices.l2 == "decoupled":
+            cancel_growth_in_update(self._before, list(self._moving))
+            del self._before
+        if self._progress and self._learning_rate:
+            progress = self._progress.after(self.result, self._learning_rate)
+            longest: dict[str, int] = {}
+            for batch in (batch for batches in self.result.micro_batches for batch in batches):
+                longest.update({name: max(longest.get(name, 0), int(batch.rows.lengths.max())) for name in batch.tasks})
+            self.choices.planner.feedback(self.result.plan, progress, longest)
+
+    def figures(self) -> dict[str, float]:
+        """For the log: what has happened since the last call."""
+        figures = self.journal.flush()
+        if self._progress:
+            figures |= {f"{name}/probability": share for name, share in self.choices.planner.probabilities().items()}
+        return figures | ({"skipped_steps": self.skipped} if self.skipped else {})
+
+    @property
+    def _applies(self) -> bool:
+        return bool(self.result.losses) and not self.result.non_finite
+
+    def _count_skips(self, result: StepResult) -> None:
+        self._skips_in_a_row = self._skips_in_a_row + 1 if result.non_finite else 0
+        self.skipped += bool(result.non_finite)
+        if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
+            raise UserError(
+                f"The gradient of {', '.join(map(repr, result.non_finite))} was not finite in {self._skips_in_a_row} "
+                "steps in a row. Check the labels for extreme values, lower the learning rate, or prefer bf16 to fp16."
+            )
+
+    def _stateful(self) -> dict[str, Any]:
+        choices = self.choices
+        return {
+            "feed": self.step.feed,
+            "sampler": choices.planner,
+            "scaling": choices.scaling,
+            "method": choices.method,
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self._stateful().items()} | {"skipped": self.skipped}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, part in self._stateful().items():
+            part.load_state_dict(state[name])
+        self.skipped = state["skipped"]

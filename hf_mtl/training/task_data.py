@@ -1,0 +1,108 @@
+"""Match a run's tasks with its datasets."""
+
+import dataclasses
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from datasets import Dataset
+
+from ..data.collating import CollatedRows, Features
+from ..data.feed import Source
+from ..data.reading import as_dataset
+from ..data.tokenizing import input_key, tokenize
+from ..errors import UserError, unknown
+from ..modeling.model import MultiTaskModel
+from ..tasks import Task, check_names, load_metrics, resolve_task
+
+logger = logging.getLogger("hf_mtl")
+
+_SOLE_TASK = "task"
+_FIXED_BY_TRAINING = ("kind", "labels")
+
+
+def declared_tasks(tasks: Sequence[Task] | None, train_dataset: Any, saved: Sequence[Task]) -> list[Task]:
+    """The run's tasks as the user describes them, filled in from the saved model's tasks of the same names."""
+    known = {task.name: task for task in saved}
+    if tasks is None:
+        names = list(train_dataset) if isinstance(train_dataset, Mapping) else list(known) or [_SOLE_TASK]
+        tasks = [known.get(name) or Task(name) for name in names]
+    if not tasks or not all(isinstance(task, Task) for task in tasks):
+        raise UserError('tasks must be a list of one or more Task objects, such as [Task("intent")].')
+    check_names(tasks)
+    return [_continued(task, known[task.name]) if task.name in known else task for task in tasks]
+
+
+def _continued(task: Task, saved: Task) -> Task:
+    fields = [field.name for field in dataclasses.fields(task) if getattr(task, field.name) is None]
+    task = dataclasses.replace(task, **{name: getattr(saved, name) for name in fields})
+    for name in _FIXED_BY_TRAINING:
+        if task.to_json()[name] != saved.to_json()[name]:
+            raise task.error(f"the model's head was trained with other `{name}`. Leave it out, or rename the task.")
+    return task
+
+
+def by_task(what: str, given: Any, tasks: Sequence[Task]) -> dict[str, Any]:
+    """An argument that is keyed by task name, or is one value for all tasks."""
+    names = [task.name for task in tasks]
+    if not isinstance(given, Mapping):
+        return {} if given is None else dict.fromkeys(names, given)
+    for name in given:
+        if name not in names:
+            raise unknown(f"task in {what}:", name, names)
+    return {name: given[name] for name in names if given.get(name) is not None}
+
+
+def datasets_by_task(what: str, given: Any, tasks: Sequence[Task]) -> dict[str, Dataset]:
+    """Tasks that were given the same object get the same `Dataset`."""
+    sources = by_task(what, given, tasks)
+    converted = {key: as_dataset(source) for key, source in {id(source): source for source in sources.values()}.items()}
+    return {name: converted[id(source)] for name, source in sources.items()}
+
+
+def resolved_tasks(tasks: Sequence[Task], train: Mapping[str, Dataset], other: Mapping[str, Dataset]) -> list[Task]:
+    resolved = []
+    for task in tasks:
+        if train and task.weight and task.name not in train:
+            raise task.error(f"train_dataset has only {', '.join(train)}. Add its data, or set its weight to 0.")
+        if task.name in train or (task.name in other and not (task.kind and task.text and task.label)):
+            dataset = train[task.name] if task.name in train else other[task.name]
+            try:
+                task = resolve_task(task, dataset)
+            except UserError as error:
+                where = dataset.info.description
+                raise UserError(f"{where}: {error}" if where and "\n" not in where else error) from None
+        elif not (task.kind and task.text):
+            raise task.error("there is no data to infer it from. Pass train_dataset.")
+        load_metrics(task)
+        resolved.append(task)
+    return resolved
+
+
+def sharing_input(tasks: Iterable[Task], datasets: Mapping[str, Dataset], *keys: Any) -> list[list[Task]]:
+    """Groups of tasks that read the same columns of the same dataset, and agree on each of the `keys` functions."""
+    groups: dict[Any, list[Task]] = {}
+    for task in tasks:
+        if task.name in datasets:
+            # Each `DatasetDict` lookup or `with_format` makes another object of the same rows.
+            identity = datasets[task.name]._fingerprint
+            groups.setdefault((identity, input_key(task), *(key(task) for key in keys)), []).append(task)
+    return list(groups.values())
+
+
+def sources(
+    model: MultiTaskModel, tasks: Sequence[Task], datasets: Mapping[str, Dataset], collators: Mapping[str, Any]
+) -> list[Source]:
+    """Tokenise the training rows of each group of tasks once."""
+    found = []
+    groups = sharing_input(
+        tasks, datasets, lambda task: task.batch_size, lambda task: task.name in collators and task.name
+    )
+    for group in groups:
+        first = group[0]
+        table = tokenize(datasets[first.name], group, model.tokenizer)
+        collator = collators.get(first.name)
+        found.append(Source(CollatedRows(Features(table, first), collator, first) if collator else table, group))
+        if len(group) > 1:
+            logger.info("%s share their rows and encoder pass.", " and ".join(task.name for task in group))
+    return found

@@ -1,0 +1,24 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tests import toys
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real data and reference files."""
+    folder = Path(os.environ.get("HF_MTL_SHARED", Path(__file__).parents[2] / "shared"))
+    if not (folder / "data").is_dir():
+        pytest.skip("set HF_MTL_SHARED to the folder that holds data/")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_bert(tmp_path_factory):
+    """The path of a tiny random BERT with its tokenizer."""
+    folder = tmp_path_factory.mktemp("tiny_bert")
+    toys.backbone("bert").save_pretrained(folder)
+    toys.tokenizer().save_pretrained(folder)
+    return str(folder)
