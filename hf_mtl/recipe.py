@@ -18,6 +18,7 @@ from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from .data.reading import Source, read_table, require_path, split_name
+from .data.writing import check_folder
 from .errors import UserError, unknown
 
 if TYPE_CHECKING:
@@ -145,15 +146,21 @@ class Recipe:
         return [Task(**fields) for fields in self.tasks]
 
     def build_config(self) -> "MultiTaskConfig":
+        from transformers.integrations import get_available_reporting_integrations
+
         from .config import MultiTaskConfig
 
         types = _field_types(MultiTaskConfig) | {"resume_from_checkpoint": bool | str | None}
         _check_keys(self.origin, self.settings, [*types, "model_name_or_path"])
         settings = {key: _typed(f"`{key}` in {self.origin}", value, types[key]) for key, value in self.settings.items()}
         try:
-            return MultiTaskConfig(**settings)
+            config = MultiTaskConfig(**settings)
         except ValueError as error:
             raise UserError(f"The settings of {self.origin} cannot be used. {error}") from None
+        check_folder(config.output_dir)
+        if absent := set(config.report_to) - {*get_available_reporting_integrations(), "all", "none"}:
+            raise UserError(f"`report_to` names {min(absent)!r}, which is no installed logger. Install or remove it.")
+        return config
 
 
 def run(recipe: Recipe) -> tuple["MultiTaskTrainer", dict[str, float]]:

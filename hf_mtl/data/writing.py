@@ -25,9 +25,15 @@ def check_output(path: str | Path, inputs: Sequence[str | Path]) -> None:
         raise UserError(f"{path} is a folder. Name a file to write.")
     if os.path.exists(target) and any(os.path.exists(source) and target.samefile(source) for source in inputs):
         raise UserError(f"Writing {path} would overwrite an input. Choose another output file.")
-    folder = next(parent for parent in target.parents if os.path.exists(parent))
-    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
-        raise UserError(f"Cannot write {path}: {folder} is not a writable folder. Choose another place.")
+    check_folder(target.parent)
+
+
+def check_folder(folder: str | Path) -> None:
+    """Refuse a folder that can be neither written to nor made."""
+    target = Path(folder).resolve()
+    nearest = next(path for path in (target, *target.parents) if os.path.exists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise UserError(f"Cannot write to {folder}: {nearest} is not a writable folder. Choose another place.")
 
 
 def write_table(path: str | Path, batches: Batches, *, inputs: Sequence[str | Path]) -> None:
