@@ -1,0 +1,1 @@
+"""Measurements beside peers. Run one from the checkout, as `python -m benchmarks.NAME`."""

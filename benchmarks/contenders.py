@@ -1,0 +1,37 @@
+"""From a contender's name to its trainer."""
+
+from typing import Any
+
+import torch
+from transformers import Trainer
+
+from hf_mtl import MultiTaskConfig, MultiTaskTrainer, Task
+
+from .peers import PEERS
+from .workload import Workload
+
+NO_ONEDNN = "/no-onednn"
+
+
+def build(name: str, workload: Workload, arguments: dict[str, Any]) -> Trainer:
+    """`name` is a peer, or ours as `METHOD[/SAMPLER][/no-onednn]`. The last part holds for the whole process."""
+    if name in PEERS:
+        return PEERS[name](workload, arguments)
+    if name.endswith(NO_ONEDNN):
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+    method, _, sampler = name.removesuffix(NO_ONEDNN).partition("/")
+    tasks = [
+        Task(
+            task.name,
+            kind="classification" if task.labels else "regression",
+            labels=task.labels,
+            role="auxiliary" if number else "primary",
+        )
+        for number, task in enumerate(workload.tasks)
+    ]
+    return MultiTaskTrainer(
+        workload.model,
+        MultiTaskConfig(**arguments, gradient_method=method, sampler=sampler or "all", max_length=workload.max_length),
+        train_dataset={task.name: task.rows for task in workload.tasks},
+        tasks=tasks,
+    )
