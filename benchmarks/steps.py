@@ -117,7 +117,7 @@ def _options(argv: Sequence[str] | None) -> argparse.Namespace:
     everyone = ["projection", "sum", "projection/no-onednn", "torchjd", "loop", "stock"]
     option("--contenders", nargs="+", default=everyone, help=f"the peers are {', '.join(PEERS)}")
     option("--tune", action="store_true", help="run each chosen peer at all its settings, and show the fastest")
-    option("--steps", type=int, default=3, help="timed steps")
+    option("--steps", type=int, default=2, help="timed steps")
     option("--warmup", type=int, default=1, help="steps before the timed ones")
     option("--rounds", type=int, default=1, help="runs of each contender")
     option("--batch_size", type=int, default=16, help="rows of each task in a step")
