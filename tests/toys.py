@@ -5,7 +5,7 @@ import string
 import numpy as np
 import torch
 from datasets import Dataset
-from transformers import AutoConfig, AutoModel, BertTokenizer
+from transformers import AutoConfig, AutoModel, BertTokenizer, TrainerCallback
 
 from hf_mtl import MultiTaskConfig, MultiTaskTrainer, Task
 
@@ -34,6 +34,7 @@ _CONFIGS = {
         "sep_token_id": 3,
     },
     "roberta": {**_SIZES, "type_vocab_size": 2},
+    "mobilebert": {**_SIZES, "embedding_size": 16, "intra_bottleneck_size": 16, "num_feedforward_networks": 1},
     "albert": {**_SIZES, "embedding_size": 16},
     "gpt2": {"n_embd": 24, "n_layer": 2, "n_head": 2},
     "t5": {"d_model": 24, "d_kv": 8, "d_ff": 40, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 0},
@@ -123,3 +124,28 @@ def weights(model):
 
 def relative_error(actual, expected):
     return ((actual - expected).norm() / expected.norm()).item()
+
+
+class Gradients(TrainerCallback):
+    """Keeps each step's `.grad`, and each slot's gradient behind it."""
+
+    def __init__(self, trainer):
+        self.trainer = trainer
+        self.updates, self.slots = [], []
+        trainer.add_callback(self)
+
+    def on_pre_optimizer_step(self, *args, model, **kwargs):
+        self.stepper = self.trainer._stepper
+        store = self.stepper.step.store
+        self.updates.append({p: p.grad.clone() for p in model.parameters() if p.grad is not None})
+        self.slots.append([{p: g.clone() for p, g in store.gradient(slot).items()} for slot in range(store.slots)])
+
+
+def observe_one_step(output_dir, tasks, train, **settings):
+    """One step over all rows that leaves the weights as they are."""
+    rows = len(next(iter(train.values())))
+    still = {"learning_rate": 0.0, "max_grad_norm": 0.0, "max_steps": 1, "per_device_train_batch_size": rows}
+    made = trainer(output_dir, tasks, train, **{**still, **settings})
+    seen = Gradients(made)
+    made.train()
+    return made, seen
