@@ -1,13 +1,11 @@
 """`Trainer` for several tasks at once."""
 
-import json
 import logging
 import math
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,14 +13,13 @@ from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback, TrainingArguments, set_seed
-from transformers.trainer_utils import PredictionOutput, TrainOutput, get_last_checkpoint, speed_metrics
+from transformers.trainer_utils import PredictionOutput, TrainOutput, speed_metrics
 
 from .config import MultiTaskConfig
 from .data.collating import CollatedRows
 from .data.feed import Feed, Layout, Source
 from .errors import UserError, unknown
-from .gradients.team import Team
-from .modeling import storage
+from .gradients.engine import LoopEngine
 from .modeling.loading import assemble, saved_model
 from .modeling.model import MultiTaskModel
 from .step import Step
@@ -30,19 +27,21 @@ from .step.passes import Passes
 from .step.paths import choose_engine
 from .step.progress import needs_task_gradients
 from .tasks import Task, describe
-from .training import run_folder, task_data
+from .training import task_data
 from .training.arguments import check_arguments
+from .training.checkpoints import ResumableTrainer
 from .training.choices import Choices, settle
+from .training.devices import use_one_gpu
 from .training.evaluation import EvaluationSet
+from .training.identity import explain_change, identity
 from .training.stepper import Stepper
-from .training.stock_script import as_one_task, is_stock_script
+from .training.stock_script import as_one_task, is_stock_script, with_adapter
+from .training.tokens import Tokenizer
 
 logger = logging.getLogger("hf_mtl")
 
-_STATE_FILE = "hf_mtl_state.json"
 
-
-class MultiTaskTrainer(Trainer):
+class MultiTaskTrainer(ResumableTrainer):
     """Trains one backbone on several tasks, with each task's exact gradient at hand.
 
     The arguments are `Trainer`'s. `model` may also be an id or a path. `train_dataset`, `eval_dataset`,
@@ -71,6 +70,7 @@ class MultiTaskTrainer(Trainer):
         *,
         tasks: Sequence[Task] | None = None,
         trusted_dataset: Any = None,
+        peft_config: Any = None,
     ) -> None:
         self.args = args = MultiTaskConfig.of(args)
         self._stock_script = is_stock_script(model, tasks, train_dataset)
@@ -79,9 +79,10 @@ class MultiTaskTrainer(Trainer):
             raise UserError("compute_loss and compute_loss_func cannot be split by task. Define a TaskKind instead.")
         if trusted_dataset is not None:
             raise UserError("trusted_dataset is not supported.")
-        if args.n_gpu > 1:
-            logger.warning("Training on one of %d GPUs. To use all, start with `accelerate launch`.", args.n_gpu)
-            args._n_gpu = 1  # otherwise `nn.DataParallel`, with a multiplied batch
+        use_one_gpu(args)
+        args.enable_jit_checkpoint = False  # SIGTERM always saves, and at a point from which resuming is exact
+        if self._stock_script and peft_config is not None:
+            model = with_adapter(model, peft_config)
         if not self._stock_script:
             model = saved_model(model, tasks or ())
             declared = task_data.declared_tasks(tasks, train_dataset, getattr(model, "tasks", ()))
@@ -94,19 +95,19 @@ class MultiTaskTrainer(Trainer):
                 tokenizer=processing_class,
                 max_length=args.max_length,
                 init_kwargs=args.model_init_kwargs or {},
+                peft_config=peft_config,
             )
             set_seed(args.seed)  # for the new heads
             model = None if model is None else self._assemble(model)
             train_dataset, eval_dataset = train or None, validation or None
         collators, data_collator = data_collator, data_collator if self._stock_script else None
         self._stepper: Stepper | None = None
-        self._owns_output_dir = False
         super().__init__(
             *(model, args, data_collator, train_dataset, eval_dataset, processing_class, model_init, None),
             *(compute_metrics, [_Hooks(self), *(callbacks or ())], optimizers, optimizer_cls_and_kwargs),
             preprocess_logits_for_metrics,
         )
-        self._team = Team(args.world_size, args.process_index, args.device)
+        self._check_devices()
         self._sources = self._stock_sources() if self._stock_script else self._task_sources(collators)
         if self._sources:
             self._settle()
@@ -122,6 +123,9 @@ class MultiTaskTrainer(Trainer):
         self.processing_class = self.callback_handler.processing_class = self.model.tokenizer
         for task in self.tasks:
             logger.info(describe(task))
+        self._tokenizer = Tokenizer(
+            self.model.tokenizer, self._team, self.args.local_process_index, self.args.output_dir
+        )
         task_data.by_task("compute_metrics", self.compute_metrics, self.tasks)
         self._validation = self._evaluation_set(self.eval_dataset, "eval_dataset") if self.eval_dataset else None
         self._choose_best_metric()
@@ -133,7 +137,7 @@ class MultiTaskTrainer(Trainer):
         if self.train_dataset and not trained:
             raise UserError("Every task has weight 0, so nothing would be trained. Give one a weight above 0.")
         collators = task_data.by_task("data_collator", collators, self.tasks)
-        return task_data.sources(self.model, trained, self.train_dataset or {}, collators)
+        return task_data.sources(self._tokenizer, trained, self.train_dataset or {}, collators)
 
     def _stock_sources(self) -> list[Source]:
         if self.train_dataset is None:
@@ -159,33 +163,28 @@ class MultiTaskTrainer(Trainer):
     def _network(self) -> MultiTaskModel:
         return self._as_one_task(self.model) if self._stock_script else self.model
 
+    @property
+    def _layout(self) -> Layout:
+        args = self.args
+        return Layout(
+            args.per_device_train_batch_size, args.gradient_accumulation_steps, self._team.size, self._team.rank
+        )
+
     def _settle(self) -> tuple[Feed, Choices]:
         args = self.args
-        layout = Layout(args.train_batch_size, args.gradient_accumulation_steps, self._team.size, self._team.rank)
         seed = args.seed if args.data_seed is None else args.data_seed
-        feed = Feed(self._sources, layout, seed, shuffle=args.train_sampling_strategy != "sequential")
+        feed = Feed(self._sources, self._layout, seed, shuffle=args.train_sampling_strategy != "sequential")
         frozen = not any(parameter.requires_grad for parameter in self._network().backbone.parameters())
         return feed, settle(args, feed, frozen_backbone=frozen)
 
     # Training
 
-    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
+    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         """As `Trainer.train`, but an earlier run in `output_dir` is only ever continued or replaced on request."""
         if not self._sources:
             raise UserError("Training needs a train_dataset.")
-        folder = Path(self.args.output_dir)
-        resume = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
-        self._checkpoint = get_last_checkpoint(folder) if resume is True else resume or None
-        if resume and not (self._checkpoint and Path(self._checkpoint, _STATE_FILE).is_file()):
-            raise UserError(f"{self._checkpoint or folder} holds no checkpoint to resume from. Start a new run.")
-        if not resume and not self._owns_output_dir and not self.args.overwrite_output_dir:
-            run_folder.refuse_earlier_run(folder)
-        self.accelerator.wait_for_everyone()
-        if not resume and self.args.overwrite_output_dir and self.args.should_save:
-            run_folder.clear_earlier_run(folder)
-        self._owns_output_dir = True
         try:
-            return super().train(self._checkpoint and str(self._checkpoint), *args, **kwargs)
+            return super().train(*args, **kwargs)
         finally:
             self._stepper = None  # frees the gradient buffers
 
@@ -204,7 +203,11 @@ class MultiTaskTrainer(Trainer):
     def _begin(self) -> None:
         args, choices, network = self.args, self._choices, self._network()
         obstacle = "NEFTune scales its noise by the padded length" if args.neftune_noise_alpha else None
+        if self.is_fsdp_enabled:
+            obstacle = "FSDP shards each task's gradient as it is computed"
         engine, path = choose_engine(network, obstacle)
+        if self._on_any_rank(type(engine) is LoopEngine) and type(engine) is not LoopEngine:
+            engine, path = choose_engine(network, "the probe failed on another rank")
         choices.log()
         logger.log(logging.INFO if path.startswith("Fast") else logging.WARNING, path)
         passes = Passes(
@@ -221,16 +224,17 @@ class MultiTaskTrainer(Trainer):
         names = set(self.get_decay_parameter_names(self.model))
         self._stepper = Stepper(step, choices, [p for name, p in self.model.named_parameters() if name in names])
         self._dense_parameters = sum(p.numel() for name, p in self.model.named_parameters() if "embed" not in name)
-        if self._checkpoint:
-            self._stepper.load_state_dict(json.loads(Path(self._checkpoint, _STATE_FILE).read_bytes()))
+        if (state := self._saved_run_state()) is not None:
+            self._stepper.load_state_dict(state)
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """The last call of an accumulation window runs all its micro-batches, and leaves the update in `.grad`."""
         assert self._stepper is not None
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
-        network = self._stepper.step.passes.model
-        network.train()
+        self._stepper.step.passes.model.train()
+        if self.is_fsdp_enabled:
+            model.set_requires_gradient_sync(True)  # type: ignore[operator]
         if callable(getattr(self.optimizer, "train", None)):
             self.optimizer.train()
         if self.args.torch_empty_cache_steps and self.state.global_step % self.args.torch_empty_cache_steps == 0:
@@ -261,7 +265,7 @@ class MultiTaskTrainer(Trainer):
 
     def _evaluation_set(self, dataset: Any, what: str, *, scored: bool = True) -> EvaluationSet:
         datasets = task_data.datasets_by_task(what, dataset, self.tasks)
-        return EvaluationSet(self.model, self.tasks, datasets, scored=scored)
+        return EvaluationSet(self._tokenizer, self.tasks, datasets, scored=scored)
 
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: list[str] | None = None, metric_key_prefix: str = "eval"
@@ -306,33 +310,17 @@ class MultiTaskTrainer(Trainer):
         metrics = {f"{prefix}_{name}": value for name, value in scores.items()}
         return logits, metrics | speed_metrics(prefix, start, num_samples=data.rows)
 
-    # Saving and loading
+    # Resuming
 
-    def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
-        if not self.args.should_save:
-            return
-        folder = Path(output_dir or self.args.output_dir)
-        if self._stock_script:
-            super()._save(str(folder), state_dict)
-        else:
-            self.model.save_pretrained(folder)
-            (folder / "training_args.json").write_text(json.dumps(self.args.to_dict(), indent=2, default=repr))
+    def _run_state(self) -> dict[str, Any]:
+        assert self._stepper is not None
+        return self._stepper.state_dict()
 
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        super()._save_optimizer_and_scheduler(output_dir)
-        if self.args.should_save and self._stepper is not None:
-            Path(output_dir, _STATE_FILE).write_text(json.dumps(self._stepper.state_dict()))
+    def _identity(self) -> dict[str, Any]:
+        return identity(self.args, self._sources, self._layout)
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        folder = Path(resume_from_checkpoint)
-        if self._stock_script:  # through `from_pretrained`, which knows the older names that weights are saved under
-            self.model.load_state_dict(type(self.model).from_pretrained(folder).state_dict())
-        else:
-            storage.read_weights(folder, self.model.backbone, self.model.heads)
-
-    def _load_best_model(self) -> None:
-        self.accelerator.wait_for_everyone()
-        self._load_from_checkpoint(self.state.best_model_checkpoint)
+    def _explain_change(self, name: str, saved: Any, now: Any) -> str:
+        return explain_change(name, saved, now, self._layout)
 
 
 class _Hooks(TrainerCallback):

@@ -1,15 +1,13 @@
-import os
-from pathlib import Path
-
 import pytest
 
+from benchmarks import shared_data
 from tests import toys
 
 
 @pytest.fixture(scope="session")
 def shared():
     """The folder of real data and reference files."""
-    folder = Path(os.environ.get("HF_MTL_SHARED", Path(__file__).parents[2] / "shared"))
+    folder = shared_data.folder()
     if not (folder / "data").is_dir():
         pytest.skip("set HF_MTL_SHARED to the folder that holds data/")
     return folder

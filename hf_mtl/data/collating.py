@@ -1,6 +1,8 @@
 """Rows that pass through a user's collator."""
 
+import hashlib
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -27,8 +29,25 @@ class CollatedRows:
     def __len__(self) -> int:
         return len(self._dataset)
 
+    @cached_property
+    def _survey(self) -> tuple[np.ndarray, str]:
+        """From the rows before collating, which may be random."""
+        counts, digest = [], hashlib.sha256()
+        for start in range(0, len(self), 1024):
+            for row in fetch(self._dataset, list(range(start, min(start + 1024, len(self))))):
+                counts.append(len(row["input_ids"]))
+                for key in ("input_ids", "label", "labels"):
+                    digest.update(np.asarray(row.get(key, 0), dtype=np.float64).tobytes())
+        return np.array(counts), digest.hexdigest()
+
+    def token_counts(self) -> np.ndarray:
+        return self._survey[0]
+
+    def fingerprint(self) -> str:
+        return self._survey[1]
+
     def take(self, index: np.ndarray) -> Rows:
-        batch = collate(self._dataset, self._collator, index.tolist())
+        batch = self._collator(fetch(self._dataset, index.tolist()))
         if extra := [key for key in batch if key not in _UNDERSTOOD]:
             raise UserError(f"The collated batches hold {extra}; only {', '.join(_UNDERSTOOD)} can be trained on.")
         mask = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
@@ -59,9 +78,8 @@ class CollatedRows:
         )
 
 
-def collate(dataset: Any, collator: Collator, index: list[int]) -> Mapping[str, Tensor]:
-    fetch = getattr(dataset, "__getitems__", None)
-    return collator(fetch(index) if fetch else [dataset[row] for row in index])
+def fetch(dataset: Any, index: list[int]) -> list[Any]:
+    return dataset.__getitems__(index) if hasattr(dataset, "__getitems__") else [dataset[row] for row in index]
 
 
 class Features:

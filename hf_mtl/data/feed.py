@@ -24,6 +24,9 @@ class Layout:
     ranks: int = 1
     rank: int = 0
 
+    def rows_per_draw(self, task: Task) -> int:
+        return (task.batch_size or self.batch_size) * self.accumulation * self.ranks
+
 
 @dataclass
 class Source:
@@ -82,10 +85,6 @@ class Feed:
             RowStream(source.labelled_rows, (seed, number), shuffle=shuffle) for number, source in enumerate(sources)
         ]
 
-    def rows_per_draw(self, source: Source) -> int:
-        layout = self.layout
-        return (source.tasks[0].batch_size or layout.batch_size) * layout.accumulation * layout.ranks
-
     def draw(self, plan: Mapping[str, int], *, aside: int | None = None) -> list[list[Batch]]:
         """This rank's micro-batches for a plan of draws by task. With `aside`, a seed, the streams do not move."""
         layout = self.layout
@@ -95,7 +94,7 @@ class Feed:
             if not draws:
                 continue
             most = max(draws.values())
-            count = most * self.rows_per_draw(source)
+            count = most * layout.rows_per_draw(source.tasks[0])
             index = stream.take(count) if aside is None else stream.sample(count, aside)
             dealt = index.reshape(most, layout.accumulation, layout.ranks, -1)[:, :, layout.rank]
             limits = {name: times * dealt.shape[-1] for name, times in draws.items()}

@@ -1,5 +1,6 @@
 """A tokenised dataset, kept as Arrow lists in memory or in a mapped file."""
 
+import hashlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -35,6 +36,16 @@ class TokenTable:
     def sizes(self, column: str) -> np.ndarray:
         """The length of each row's list, such as its number of `input_ids` or `words`."""
         return np.concatenate([np.diff(offsets) for _, offsets in self._columns[column]]).astype(np.int64)
+
+    def token_counts(self) -> np.ndarray:
+        return self.sizes("input_ids")
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for values, offsets in (chunk for chunks in self._columns.values() for chunk in chunks):
+            digest.update(values)
+            digest.update(offsets)
+        return digest.hexdigest()
 
     def targets(self, task: str) -> torch.Tensor:
         """The task's targets for all rows, [units, …]."""

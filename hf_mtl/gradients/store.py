@@ -1,37 +1,51 @@
 """Several gradients of one model, side by side."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import kernels
+from .shards import from_local, is_sharded, local, whole
+from .team import Team
 
 
 class GradientStore:
     """One gradient for each *slot*, usually a task. Fill it between `begin` and `finish`, then read it.
 
-    Shared parameters lie in one [slots, width] matrix, the embedding `tables` last and with only the rows that the
-    step touched. Any other parameter is a head's, and is kept for its own slot alone.
+    The `shared` parameters lie in one [slots, width] matrix, the embedding `tables` last and with only the rows that
+    the step touched. The parameters of `heads` are kept for the slots that reach them alone.
+
+    `finish` sums over ranks, and leaves each rank a share of the matrix's columns; only the combined gradient is
+    gathered again. Parameters that FSDP has sharded arrive summed, and each rank holds its own shards throughout.
     """
 
-    def __init__(self, shared: Sequence[nn.Parameter], tables: Collection[nn.Parameter] = ()) -> None:
+    def __init__(
+        self,
+        shared: Sequence[Tensor],
+        heads: Sequence[Tensor],
+        tables: Collection[Tensor] = (),
+        team: Team | None = None,
+    ) -> None:
         self.shared = list(shared)
-        self.tables = [parameter for parameter in shared if any(parameter is table for table in tables)]
-        self._lookups: dict[Tensor, list[tuple[int, Tensor, Tensor]]] = {table: [] for table in self.tables}
-        self._dense = [parameter for parameter in shared if parameter not in self._lookups]
+        self._parameters = [*shared, *heads]
+        team = team or Team()
+        sharded = any(map(is_sharded, self._parameters))
+        self._replicas, self._head_shards = (Team(), team) if sharded else (team, Team())
+        self._team = team
+        self._shapes = {parameter: local(parameter).shape for parameter in self._parameters}
+        sparse = set(tables)
+        self._lookups: dict[Tensor, list[tuple[int, Tensor, Tensor]]] = {p: [] for p in shared if p in sparse}
+        self._dense = [parameter for parameter in shared if parameter not in sparse]
         self._columns: dict[Tensor, slice] = {}
-        self._dense_width = self._lay_out(0, {parameter: parameter.numel() for parameter in self._dense})
-        self._like = (
-            shared[0].new_empty(0, dtype=torch.promote_types(shared[0].dtype, torch.float32))
-            if shared
-            else torch.empty(0)
-        )
-        self._buffer = self._like.new_empty(0, 0)
-        self._outputs: dict[Tensor, Tensor] = {}
-        self.begin(0)
+        self._dense_width = self._lay_out(0, {parameter: self._shapes[parameter].numel() for parameter in self._dense})
+        first = local(self._parameters[0])
+        self._like = torch.empty(0, dtype=torch.promote_types(first.dtype, torch.float32), device=first.device)
+        self._buffer = self._like
+        self._combined: Tensor | None = None
+        self._table_gradients: dict[tuple[int | None, int], Tensor] = {}  # kept, since fresh pages are slow
 
-    def _lay_out(self, start: int, sizes: dict[nn.Parameter, int]) -> int:
+    def _lay_out(self, start: int, sizes: Mapping[Tensor, int]) -> int:
         for parameter, size in sizes.items():
             self._columns[parameter] = slice(start, start + size)
             start += size
@@ -42,12 +56,12 @@ class GradientStore:
     def begin(self, slots: int) -> None:
         self.slots = slots
         if len(self._buffer) < slots:
-            self._buffer = self._like  # free the old one first
+            self._buffer = self._matrix = self._like  # free the old one first
             # On CPU, the pages kept for table rows cost nothing until they are used.
-            self._buffer = self._like.new_empty(slots, sum(parameter.numel() for parameter in self.shared))
+            capacity = sum(self._shapes[parameter].numel() for parameter in self.shared) + self._replicas.size
+            self._buffer = self._like.new_empty(slots, capacity)
         self.heads: list[dict[Tensor, Tensor]] = [{} for _ in range(slots)]
         self._written: list[set[Tensor]] = [set() for _ in range(slots)]
-        self._table_rows: dict[Tensor, Tensor] = {}
         for lookups in self._lookups.values():
             lookups.clear()
 
@@ -56,14 +70,14 @@ class GradientStore:
         fresh = parameter not in self._written[slot]
         self._written[slot].add(parameter)
         if parameter in self._columns:
-            return self._buffer[slot, self._columns[parameter]].view(parameter.shape), fresh
+            return self._buffer[slot, self._columns[parameter]].view(self._shapes[parameter]), fresh
         if fresh:
-            self.heads[slot][parameter] = torch.empty_like(
-                parameter, dtype=torch.promote_types(parameter.dtype, torch.float32)
-            )
+            self.heads[slot][parameter] = self._like.new_empty(self._shapes[parameter])
         return self.heads[slot][parameter], fresh
 
     def add(self, slot: int, parameter: Tensor, gradient: Tensor) -> None:
+        if is_sharded(gradient):
+            gradient = local(gradient) * self._team.size  # FSDP averages
         place, fresh = self._place(slot, parameter)
         place.copy_(gradient) if fresh else place.add_(gradient)
 
@@ -82,12 +96,10 @@ class GradientStore:
             (place.zero_() if fresh else place).index_add_(0, ids, rows.to(place.dtype))
 
     def finish(self) -> None:
-        self.touched = set().union(*self._written)
-        self._table_rows = self._looked_up_rows()
-        width = self._lay_out(
-            self._dense_width, {table: len(self._table_rows[table]) * table.shape[1] for table in self.tables}
-        )
-        self._matrix = self._buffer[: self.slots, :width]
+        self._agree_on_what_was_reached()
+        sizes = {table: len(rows) * table.shape[1] for table, rows in self._table_rows.items()}
+        width = self._lay_out(self._dense_width, sizes)
+        self._matrix = self._buffer[: self.slots, : width + -width % self._replicas.size]
         self._matrix[:, self._dense_width :].zero_()
         for slot, written in enumerate(self._written):
             for parameter in self._dense:
@@ -98,83 +110,119 @@ class GradientStore:
                 block = self._matrix[slot, self._columns[table]].view(-1, table.shape[1])
                 block.index_add_(0, torch.searchsorted(self._table_rows[table], ids), rows.to(block.dtype))
             lookups.clear()
+        for gradient in self._matrix:
+            self._replicas.reduce_scatter(gradient)
+        heads = [head[parameter] for head in self.heads for parameter in self._parameters if parameter in head]
+        if self._replicas.size > 1 and heads:
+            totals = self._replicas.total(torch.cat([gradient.flatten() for gradient in heads]))
+            for gradient, total in zip(heads, totals.split([gradient.numel() for gradient in heads]), strict=True):
+                gradient.copy_(total.view_as(gradient))
 
-    def _looked_up_rows(self) -> dict[Tensor, Tensor]:
-        none = self._like.new_empty(0, dtype=torch.int64)
-        return {
-            table: torch.cat([none, *(ids for _, ids, _ in found)]).unique() for table, found in self._lookups.items()
-        }
+    def _agree_on_what_was_reached(self) -> None:
+        """Ranks look up different rows, and one rank's batch may not reach a parameter at all."""
+        self._table_rows: dict[Tensor, Tensor] = {}
+        for table, lookups in self._lookups.items():
+            seen = torch.zeros(len(table), dtype=torch.bool, device=table.device)
+            for _, ids, _ in lookups:
+                seen[ids] = True
+            self._table_rows[table] = self._replicas.any(seen).nonzero()[:, 0]
+        if self._replicas.size > 1:
+            reached = torch.tensor(
+                [[parameter in written for parameter in self._parameters] for written in self._written]
+            )
+            for slot, number in (self._replicas.any(reached) & ~reached).nonzero().tolist():
+                parameter = self._parameters[number]
+                if parameter in self._lookups:
+                    self._written[slot].add(parameter)
+                else:
+                    self._place(slot, parameter)[0].zero_()
+        self._reached = set().union(*self._written)
+
+    def fold(self, source: int, slot: int, coefficient: float) -> None:
+        """Add a multiple of one finished slot to another."""
+        self._matrix[slot].add_(self._matrix[source], alpha=coefficient)
+        for parameter, gradient in self.heads[source].items():
+            self.heads[slot][parameter] = self.heads[slot].get(parameter, 0) + coefficient * gradient
+
+    def keep(self, slots: int) -> None:
+        """Forget all but the first slots."""
+        self.slots, self._matrix, self.heads = slots, self._matrix[:slots], self.heads[:slots]
 
     # Reading
 
-    def _blocks(self) -> Iterator[tuple[nn.Parameter, Tensor]]:
+    def _blocks(self) -> Iterator[tuple[Tensor, slice, Tensor]]:
+        """Each shared parameter, the columns of it that this rank holds, and their [slots, columns] block."""
+        share = self._replicas.share(self._matrix.shape[1])
         for parameter in self.shared:
-            yield parameter, self._matrix[:, self._columns[parameter]]
+            columns = self._columns[parameter]
+            start = min(max(columns.start, share.start), columns.stop)
+            own = slice(start, max(start, min(columns.stop, share.stop)))
+            yield parameter, own, self._matrix[:, own]
 
     def gram(self) -> Tensor:
         """The slots' inner products over each shared parameter: [parameters, slots, slots], float64, on the CPU."""
-        grams = [kernels.gram(block) for _, block in self._blocks()]
-        return torch.stack(grams).cpu().double() if grams else torch.zeros(0, self.slots, self.slots).double()
+        grams = [kernels.gram(block) for _, _, block in self._blocks()]
+        if not grams:
+            return torch.zeros(0, self.slots, self.slots, dtype=torch.float64)
+        return self._team.total(torch.stack(grams)).cpu().double()
 
-    def head_dot(self, slot: int, other: int) -> float:
-        """The inner product of two slots over the head parameters that both have."""
-        theirs = self.heads[other]
-        return float(sum((own * theirs[key]).sum() for key, own in self.heads[slot].items() if key in theirs))
+    def head_dots(self, vectors: Sequence[Mapping[Tensor, Tensor]]) -> Tensor:
+        """Each slot's inner product with its own one of `vectors`, over the head parameters that both have."""
+        dots = self._like.new_zeros(len(vectors))
+        for slot, vector in enumerate(vectors):
+            for parameter, gradient in self.heads[slot].items():
+                if parameter in vector:
+                    dots[slot] += gradient.flatten().dot(vector[parameter].flatten().to(gradient.dtype))
+        return self._head_shards.total(dots).cpu().double()
 
-    def snapshot(self) -> dict[Tensor, Tensor]:
-        """A copy of the parameters, as far as this step's gradients reach."""
-        return {
-            parameter: parameter.detach()[self._table_rows[parameter]]
-            if parameter in self._table_rows
-            else parameter.detach().clone()
-            for parameter in [*self.shared, *(key for head in self.heads for key in head)]
-        }
-
-    def subtract_weights(self, snapshot: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
-        """Turn a `snapshot` into itself minus the parameters as they are now."""
-        for parameter, earlier in snapshot.items():
-            now = parameter.detach()
-            earlier.sub_(now[self._table_rows[parameter]] if parameter in self._table_rows else now)
-        return snapshot
-
-    def dots(self, vector: dict[Tensor, Tensor]) -> list[float]:
+    def dots(self, vector: Mapping[Tensor, Tensor]) -> Tensor:
         """Each slot's inner product, heads included, with something shaped like a `snapshot`."""
         totals = self._like.new_zeros(self.slots)
-        for parameter, block in self._blocks():
-            totals.addmv_(block, vector[parameter].flatten().to(block.dtype))
-        return [
-            total + float(sum((gradient * vector[key]).sum() for key, gradient in head.items()))
-            for total, head in zip(totals.tolist(), self.heads, strict=True)
-        ]
+        for parameter, own, block in self._blocks():
+            values = vector[parameter].flatten()[own.start - self._columns[parameter].start :][: block.shape[1]]
+            totals += block @ values.to(block.dtype)
+        return self._team.total(totals).cpu() + self.head_dots([vector] * self.slots)
+
+    def weights(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """The parameters' present values, as far as this step's gradients reach."""
+        for parameter in dict.fromkeys([*self.shared, *(key for head in self.heads for key in head)]):
+            rows = self._table_rows.get(parameter)
+            yield parameter, local(parameter) if rows is None else local(parameter).index_select(0, rows)
+
+    def snapshot(self) -> dict[Tensor, Tensor]:
+        return {parameter: values.clone() for parameter, values in self.weights()}
 
     def assign(self, coefficients: Tensor, head_factors: Sequence[float]) -> None:
         """Set `.grad`: the slots combined by `coefficients` [parameters, slots], and each head times its factor.
 
         A parameter that no slot reached keeps None, so that the optimiser leaves it alone.
         """
-        for (parameter, block), weights in zip(self._blocks(), coefficients.to(self._like), strict=True):
-            if parameter not in self.touched:
-                continue
-            if parameter not in self._outputs:
-                self._outputs[parameter] = self._like.new_empty(parameter.shape)
-            output = self._outputs[parameter]
-            if parameter in self._table_rows:
-                combined = (weights @ block).view(-1, parameter.shape[1])
-                output.zero_().index_copy_(0, self._table_rows[parameter], combined)
-            else:
-                torch.mv(block.T, weights, out=output.view(-1))
-            parameter.grad = output.to(parameter.dtype)
-        for head, factor in zip(self.heads, head_factors, strict=True):
-            for own, gradient in head.items():
-                own.grad = (gradient * factor).to(own.dtype)
+        if self._combined is None:
+            self._combined = self._like.new_empty(self._buffer.shape[1])
+        combined = self._combined[: self._matrix.shape[1]]
+        for (_, own, block), weights in zip(self._blocks(), coefficients.to(self._like), strict=True):
+            kernels.combine(weights, block, out=combined[own])
+        heads = {
+            p: gradient * factor
+            for head, factor in zip(self.heads, head_factors, strict=True)
+            for p, gradient in head.items()
+        }
+        for parameter, gradient in (self._unflatten(combined, None) | heads).items():
+            parameter.grad = from_local(gradient.to(parameter.dtype), parameter)
 
     def gradient(self, slot: int) -> dict[Tensor, Tensor]:
-        """One slot's gradient of every parameter that it reached, in the parameters' own shapes."""
-        found = dict(self.heads[slot])
-        for parameter, block in self._blocks():
-            if parameter in self._table_rows:
-                rows = block[slot].view(-1, parameter.shape[1])
-                found[parameter] = block.new_zeros(parameter.shape).index_copy_(0, self._table_rows[parameter], rows)
-            elif parameter in self.touched:
-                found[parameter] = block[slot].view(parameter.shape)
+        """One slot's whole gradient of every parameter that the step reached. It lasts until the next `begin`."""
+        shards = self._unflatten(self._matrix[slot], slot) | self.heads[slot]
+        return {p: whole(from_local(shards[p], p)) for p in self._parameters if p in shards}
+
+    def _unflatten(self, vector: Tensor, slot: int | None) -> dict[Tensor, Tensor]:
+        self._replicas.all_gather(vector)
+        found = {p: vector[self._columns[p]].view(self._shapes[p]) for p in self._dense if p in self._reached}
+        for table, rows in self._table_rows.items():
+            if table in self._reached:
+                key = slot, id(table)
+                if key not in self._table_gradients:
+                    self._table_gradients[key] = self._like.new_empty(table.shape)
+                values = vector[self._columns[table]].view(-1, table.shape[1])
+                found[table] = self._table_gradients[key].zero_().index_copy_(0, rows, values)
         return found

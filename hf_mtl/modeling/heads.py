@@ -29,9 +29,7 @@ class Socket(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         (backbone,) = self._backbone
         if self.hidden is None:
-            output = backbone(*args, **kwargs)
-            self.hidden = output[0]
-            return output
+            return backbone(*args, **kwargs)
         pooled = backbone.pooler(self.hidden) if self._pools else None
         return BaseModelOutputWithPoolingAndCrossAttentions(last_hidden_state=self.hidden, pooler_output=pooled)
 
@@ -59,15 +57,15 @@ class Head(nn.Module):
     def pools_by_mean(self) -> bool:
         return getattr(self.stock.config, "classifier_pooling", None) == "mean"
 
-    def forward(self, features: Tensor | None = None, **inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits and the backbone's output, from `features` [units, width] or else from a padded batch."""
+    def forward(self, features: Tensor | None = None, **inputs: Tensor) -> Tensor:
+        """Logits from `features` [units, width] or else from a padded batch."""
         socket = getattr(self.stock, self.stock.base_model_prefix)
         if features is not None:
             socket.hidden = features[:, None]
             inputs = {"inputs_embeds": socket.hidden}
         try:
             logits = self.stock(**inputs, return_dict=True).logits
-            return logits if features is None else logits.flatten(1), socket.hidden
+            return logits if features is None else logits.flatten(1)
         finally:
             socket.hidden = None
 

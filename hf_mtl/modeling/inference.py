@@ -12,6 +12,7 @@ from datasets import Dataset
 from torch import Tensor
 
 from ..data.packing import Pack, Part
+from ..data.rows import RowSource
 from ..data.table import TokenTable
 from ..data.tokenizing import input_key, tokenize
 from ..errors import UserError
@@ -33,14 +34,14 @@ def by_input(tasks: Iterable[Task]) -> list[list[Task]]:
 @torch.no_grad()
 def row_logits(
     model: MultiTaskModel,
-    table: TokenTable,
+    table: RowSource,
     tasks: Sequence[Task],
     batch_size: int | None = None,
     index: np.ndarray | None = None,
 ) -> dict[str, Tensor]:
     """Each task's logits [units, outputs] for the rows `index`, in that order. Tasks share one encoder pass."""
     index = np.arange(len(table)) if index is None else index
-    tokens = table.sizes("input_ids")[index]
+    tokens = table.token_counts()[index]
     order = np.argsort(-tokens, kind="stable")
     if batch_size is None:
         budget = _BATCH_TOKENS.get(model.device.type, _ACCELERATOR_BATCH_TOKENS)

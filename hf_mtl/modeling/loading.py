@@ -11,6 +11,7 @@ from transformers import AutoModel, AutoTokenizer, PreTrainedModel, PreTrainedTo
 
 from ..errors import UserError
 from ..tasks import Task, TaskKind
+from .adapters import add_adapter
 from .families import first_position
 from .heads import stock_model
 from .model import MultiTaskModel
@@ -26,6 +27,7 @@ def assemble(
     tokenizer: PreTrainedTokenizerBase | None,
     max_length: int | None,
     init_kwargs: Mapping[str, Any],
+    peft_config: Any = None,
 ) -> MultiTaskModel:
     """The returned model's tasks have their `max_length` filled in."""
     if isinstance(model, MultiTaskModel):
@@ -36,7 +38,10 @@ def assemble(
         # Half-precision checkpoints would otherwise be trained in half precision, where small updates round away.
         backbone = _load(AutoModel, model, {"dtype": torch.float32, **init_kwargs})
     else:
-        raise UserError(f"model is a {type(model).__name__}. Give a model id, a folder or a transformers model.")
+        raise UserError(
+            f"model is a {type(model).__name__}. Give a model id, a folder or a transformers model, and ask for LoRA "
+            "with peft_config=."
+        )
     if tokenizer is None and any(task.text != "input_ids" for task in tasks):
         tokenizer = _load_tokenizer(backbone.name_or_path, tasks, init_kwargs)
     if tokenizer is not None:
@@ -48,6 +53,8 @@ def assemble(
             raise UserError("Tagging needs a tokenizer that reports offsets. Use one with a tokenizer.json.")
     tasks = [dataclasses.replace(task, max_length=_max_length(task, max_length, backbone, tokenizer)) for task in tasks]
     _restore_pooler(backbone, tasks)
+    if peft_config is not None:
+        add_adapter(backbone, peft_config)
     if not isinstance(model, MultiTaskModel):
         return MultiTaskModel(backbone, tasks, tokenizer)
     model.tokenizer = tokenizer

@@ -1,12 +1,11 @@
 """A shared backbone with one head for each task."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,15 +26,13 @@ from .heads import Head
 Mark = Callable[[np.ndarray], None]
 
 
-@dataclass
-class Answer:
-    """One task's output for one part of a pack."""
+class Answer(NamedTuple):
+    """One task's output for one part of a pack. A tuple, so that FSDP finds its tensors."""
 
     part: int
     task: str
     logits: Tensor  # [units, outputs]
     unit_rows: np.ndarray  # [units] rows of the pack
-    hidden: Tensor  # the backbone's output that the logits come from
 
 
 class MultiTaskModel(nn.Module):
@@ -64,8 +61,8 @@ class MultiTaskModel(nn.Module):
         storage.read_heads(Path(folder), model.heads)
         return model.eval()
 
-    def save_pretrained(self, folder: str | PathLike[str]) -> None:
-        storage.write(Path(folder), self.backbone, self.heads, self.tasks, self.tokenizer)
+    def save_pretrained(self, folder: str | PathLike[str], state_dict: Mapping[str, Tensor] | None = None) -> None:
+        storage.write(Path(folder), self.backbone, state_dict or self.state_dict(), self.tasks, self.tokenizer)
 
     def export(self, folder: str | PathLike[str], tasks: Sequence[str] | None = None) -> dict[str, Path]:
         """Write a stock transformers checkpoint for each task, into `folder/<task>/`."""
@@ -79,6 +76,11 @@ class MultiTaskModel(nn.Module):
         else:
             self.heads.append(Head.new(task, self.backbone))
             self.tasks.append(task)
+
+    def trainable(self) -> tuple[list[Tensor], list[Tensor]]:
+        """The trainable parameters that tasks share, and those of the heads."""
+        shared, heads = ([p for p in part.parameters() if p.requires_grad] for part in (self.backbone, self.heads))
+        return list(shared), list(heads)
 
     def task(self, name: str) -> Task:
         return self.tasks[self._position(name)]
@@ -101,6 +103,11 @@ class MultiTaskModel(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.backbone.device
+
+    @property
+    def _no_split_modules(self) -> list[str]:
+        """The layers that FSDP shards one by one. It would shard BERT's embeddings twice."""
+        return [name for name in self.backbone._no_split_modules or () if "Embedding" not in name]
 
     def get_input_embeddings(self) -> nn.Module:
         return self.backbone.get_input_embeddings()
@@ -149,10 +156,10 @@ class MultiTaskModel(nn.Module):
                 if head.pools_by_mean and not per_word:
                     features = self._means(features, rows.lengths[rows.first_sequences])
                 mark(unit_rows)
-                logits, _ = head(features)
+                logits = head(features)
             else:
-                logits, hidden = self._answer_padded(head, rows, per_word)
-            answers.append(Answer(number, name, logits.float(), unit_rows, hidden))
+                logits = self._answer_padded(head, rows, per_word)
+            answers.append(Answer(number, name, logits.float(), unit_rows))
         return answers
 
     def _read_tokens(self, rows: Rows, name: str) -> np.ndarray:
@@ -192,7 +199,7 @@ class MultiTaskModel(nn.Module):
         mark(rows)
         return tuple(states.index_select(1, tokens) for states in inputs)
 
-    def _answer_padded(self, head: Head, rows: Rows, per_word: bool) -> tuple[Tensor, Tensor]:
+    def _answer_padded(self, head: Head, rows: Rows, per_word: bool) -> Tensor:
         real = np.arange(rows.lengths.max()) < rows.lengths[:, None]
         inputs = {
             "input_ids": np.full(real.shape, self.config.pad_token_id or 0),
@@ -202,10 +209,10 @@ class MultiTaskModel(nn.Module):
         if len(rows.token_type_ids) and self._takes_token_types:
             inputs["token_type_ids"] = np.zeros(real.shape, dtype=np.int64)
             inputs["token_type_ids"][real] = rows.token_type_ids
-        logits, hidden = head(**{name: self._tensor(values) for name, values in inputs.items()})
+        logits = head(**{name: self._tensor(values) for name, values in inputs.items()})
         if per_word:
-            return logits.flatten(0, 1)[self._tensor(np.flatnonzero(real)[rows.word_tokens])], hidden
-        return logits[self._tensor(rows.first_sequences)], hidden
+            return logits.flatten(0, 1)[self._tensor(np.flatnonzero(real)[rows.word_tokens])]
+        return logits[self._tensor(rows.first_sequences)]
 
     @property
     def _takes_token_types(self) -> bool:

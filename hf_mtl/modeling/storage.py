@@ -7,16 +7,17 @@ manifest, which is written last.
 import copy
 import json
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from safetensors.torch import load_file, save_file
-from torch import nn
+from torch import Tensor, nn
 from transformers import AutoModel, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from .. import __version__
 from ..errors import UserError
 from ..tasks import Task, TaskKind
+from . import adapters
 from .heads import Head, stock_model
 
 FORMAT_VERSION = 1
@@ -27,19 +28,26 @@ HEADS = "heads.safetensors"
 def write(
     folder: Path,
     backbone: PreTrainedModel,
-    heads: nn.Module,
+    state: Mapping[str, Tensor],
     tasks: Sequence[Task],
     tokenizer: PreTrainedTokenizerBase | None,
 ) -> None:
+    """`state` is a `MultiTaskModel`'s state dictionary."""
     folder.mkdir(parents=True, exist_ok=True)
-    backbone.save_pretrained(folder)
-    save_file({name: tensor.contiguous() for name, tensor in heads.state_dict().items()}, folder / HEADS)
+    shared, heads = (
+        {n.removeprefix(p): t for n, t in state.items() if n.startswith(p)} for p in ("backbone.", "heads.")
+    )
+    backbone.save_pretrained(folder, state_dict=adapters.base_state(shared))
+    if adapters.has_adapter(backbone):
+        adapters.write_adapter(folder, backbone, shared)
+    save_file({name: tensor.contiguous() for name, tensor in heads.items()}, folder / HEADS)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
     manifest = {
         "format_version": FORMAT_VERSION,
         "hf_mtl_version": __version__,
         "has_tokenizer": tokenizer is not None,
+        "has_adapter": adapters.has_adapter(backbone),
         "tasks": [task.to_json() for task in tasks],
     }
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2, ensure_ascii=False), encoding="utf-8")
@@ -60,18 +68,20 @@ def read(folder: Path, kinds: Sequence[TaskKind]) -> tuple[PreTrainedModel, list
 
 
 def read_backbone(folder: Path) -> PreTrainedModel:
-    return AutoModel.from_pretrained(folder, use_safetensors=True, trust_remote_code=False)
+    backbone = AutoModel.from_pretrained(folder, use_safetensors=True, trust_remote_code=False)
+    if json.loads((folder / MANIFEST).read_bytes())["has_adapter"]:
+        adapters.read_adapter(folder, backbone)
+    return backbone
 
 
 def read_heads(folder: Path, heads: nn.Module) -> None:
     heads.load_state_dict(load_file(folder / HEADS))
 
 
-def read_weights(folder: Path, backbone: PreTrainedModel, heads: nn.Module) -> None:
-    """Load a checkpoint of the same model in place."""
-    saved = read_backbone(folder).state_dict()
-    backbone.load_state_dict({name: saved[name] for name in backbone.state_dict()})
-    read_heads(folder, heads)
+def read_state(folder: Path) -> dict[str, Tensor]:
+    """The saved `MultiTaskModel`'s state dictionary."""
+    heads = {f"heads.{name}": tensor for name, tensor in load_file(folder / HEADS).items()}
+    return read_backbone(folder).state_dict(prefix="backbone.") | heads
 
 
 def export(
@@ -87,7 +97,7 @@ def export(
         if target.is_file() or (target.is_dir() and any(target.iterdir())):
             raise UserError(f"{target} already exists. Export to another folder, or remove it first.")
     folder.mkdir(parents=True, exist_ok=True)
-    shared = backbone.state_dict()
+    shared = adapters.merged_state(backbone)
     for task, head in heads:
         stock = stock_model(task, backbone).to(backbone.dtype)
         base = {f"{stock.base_model_prefix}.{name}": shared[name] for name in stock.base_model.state_dict()}

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..data.feed import Batch
 from ..data.packing import Pack
 from ..gradients.engine import LoopEngine, Mark, OnePassEngine, Term
+from ..gradients.shards import is_sharded, reshard
 from ..gradients.store import GradientStore
 from ..gradients.team import Team
 from ..modeling.model import Answer, MultiTaskModel
@@ -44,14 +45,15 @@ class Passes:
         self.model = model
         self.engine = engine
         self.team = team
+        # The ranks over which a sum over parameters must be totalled.
+        self.shards = team if is_sharded(engine.parameters[0]) else Team()
         self.packed = isinstance(engine, OnePassEngine)
         self._seed = seed
         self._label_smoothing = label_smoothing
         self._autocast = autocast
 
     def new_store(self) -> GradientStore:
-        shared = [parameter for parameter in self.model.backbone.parameters() if parameter.requires_grad]
-        return GradientStore(shared, self.engine.tables)
+        return GradientStore(*self.model.trainable(), self.engine.tables, self.team)
 
     def units(self, micro_batches: MicroBatches) -> dict[str, float]:
         """Each task's labelled units in the global batch. Tasks without any are left out."""
@@ -87,6 +89,7 @@ class Passes:
     def session(self) -> Iterator[None]:
         with self.model.packing() if self.packed else nullcontext():
             yield
+        reshard(self.model)
 
     def packs(self, micro_batches: MicroBatches, routes: Mapping[str, Route], key: Sequence[int]) -> Iterator[Pack]:
         """One pack for each forward pass, with the random generator seeded for it."""

@@ -46,7 +46,7 @@ def _probe(model: MultiTaskModel, engine: OnePassEngine) -> None:
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
-        store = GradientStore([p for p in model.backbone.parameters() if p.requires_grad], engine.tables)
+        store = GradientStore(*model.trainable(), engine.tables)
         store.begin(len(parts))
         with model.packing():
             engine.backward(partial(forward, Pack(parts)), store)

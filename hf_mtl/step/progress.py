@@ -3,7 +3,10 @@
 from collections.abc import Mapping
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from ..gradients.shards import local
 from .passes import MicroBatches, Route
 from .step import Step, StepResult
 
@@ -22,6 +25,7 @@ class Progress:
         self._step = step
         self._signal = signal
         self._seed = seed
+        self._weights: dict[Tensor, Tensor] = {}
         tasks = [task for source in step.feed.sources for task in source.tasks]
         self._trained = [task.name for task in tasks]
         self._primaries = [task.name for task in tasks if task.primary]
@@ -30,6 +34,8 @@ class Progress:
         if self._signal.endswith("prediction_gain"):
             self._batches, self._units, self._routes, self._key = self._judged_on(result)
             self._losses = result.losses if self._signal == "prediction_gain" else self._mean_losses()
+        elif self._signal == "l2_gain":  # momentum also moves embedding rows that this step did not touch
+            self._weights = {p: local(p).clone() for p in self._step.passes.engine.parameters}
         elif self._signal != "gradient_norm":
             self._weights = self._step.store.snapshot()
 
@@ -38,20 +44,17 @@ class Progress:
         store, names = self._step.store, list(result.losses)
         if self._signal == "gradient_norm":
             assert result.gram is not None
-            return {
-                name: result.gram[slot, slot].item() + store.head_dot(slot, slot) / result.loss_scale**2
-                for slot, name in enumerate(names)
-            }
+            squares = result.gram.diagonal() + store.head_dots(store.heads) / result.loss_scale**2
+            return dict(zip(names, squares.tolist(), strict=True))
         if self._signal == "gradient_l2_gain":
-            return {name: dot / result.loss_scale for name, dot in zip(names, store.dots(self._weights), strict=True)}
+            return dict(zip(names, (store.dots(self._weights) / result.loss_scale).tolist(), strict=True))
         if self._signal == "l2_gain":
-            growth = sum(
-                ((now - self._weights[key]) * (now + self._weights[key])).sum() for key, now in store.snapshot().items()
-            )
-            return dict.fromkeys(names, float(growth) / learning_rate)
+            changes = [((local(p) - old) * (local(p) + old)).sum() for p, old in self._weights.items()]
+            growth = self._step.passes.shards.total(torch.stack(changes).sum())
+            return dict.fromkeys(names, growth.item() / learning_rate)
         if self._signal == "gain":
-            dots = store.dots(store.subtract_weights(self._weights))
-            gains = {name: dot / result.loss_scale / learning_rate for name, dot in zip(names, dots, strict=True)}
+            moves = {parameter: self._weights[parameter].sub_(now) for parameter, now in store.weights()}
+            gains = dict(zip(names, (store.dots(moves) / result.loss_scale / learning_rate).tolist(), strict=True))
         else:
             gains = {name: (self._losses[name] - loss) / learning_rate for name, loss in self._mean_losses().items()}
         if self._signal in ("target_prediction_gain", "mean_prediction_gain"):

@@ -132,7 +132,7 @@ class Step:
         """Name the tasks whose loss or gradient is not finite, before any method's state sees them."""
         squares = gram.diagonal().tolist()
         if result.routes:
-            squares = [square + self.store.head_dot(slot, slot) for slot, square in enumerate(squares)]
+            squares = (gram.diagonal() + self.store.head_dots(self.store.heads)).tolist()
         slots = {name: route.slot for name, route in (result.routes or self._own_routes(result)).items()}
         by_loss = tuple(name for name, loss in result.losses.items() if not math.isfinite(loss))
         result.non_finite = by_loss or tuple(name for name, slot in slots.items() if not math.isfinite(squares[slot]))

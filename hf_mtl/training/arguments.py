@@ -14,8 +14,7 @@ _NO_LOADER = "rows are tokenised once and drawn inside each step, without a data
 _OWN_EVALUATION = "each task is evaluated whole, on its own label column"
 
 _REFUSED = {
-    "deepspeed": "it partitions gradients before the tasks' can be compared; use DDP",
-    "fsdp": "sharded parameters are not supported; use DDP",
+    "deepspeed": "it partitions gradients before the tasks' can be compared; use DDP or FSDP2",
     "parallelism_config": "only data parallelism is supported",
     "torch_compile": "the shapes of packed batches change at every step",
     "use_liger_kernel": "its fused layers hide the tasks' gradients",

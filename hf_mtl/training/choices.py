@@ -56,7 +56,7 @@ def settle(args: MultiTaskConfig, feed: Feed, *, frozen_backbone: bool) -> Choic
         raise UserError("tuning_free_l2 takes the place of weight decay. Set weight_decay to 0, or turn it off.")
 
     arms = [
-        Arm(task.name, task.primary, len(stream.rows), feed.rows_per_draw(source), number)
+        Arm(task.name, task.primary, len(stream.rows), feed.layout.rows_per_draw(task), number)
         for number, (source, stream) in enumerate(zip(feed.sources, feed.streams, strict=True))
         for task in source.tasks
     ]

@@ -11,22 +11,42 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import EvalPrediction
 
+from ..data.rows import RowSource
 from ..data.table import TokenTable
-from ..data.tokenizing import place, tokenize
+from ..data.tokenizing import place
+from ..gradients.shards import reshard
 from ..gradients.team import Team
 from ..modeling.inference import require_labels, row_logits, task_scores, unit_counts
 from ..modeling.model import MultiTaskModel
 from ..tasks import BLANK, Task, headline, label_cells, label_column, unknown_labels
 from .task_data import sharing_input
+from .tokens import Tokenizer
 
 logger = logging.getLogger("hf_mtl")
+
+
+def shared_logits(
+    model: MultiTaskModel, source: RowSource, tasks: Sequence[Task], team: Team, batch_size: int | None
+) -> dict[str, Tensor]:
+    """Each task's logits for all rows. Every row counts on exactly one rank, and every rank gets all of them."""
+    own = np.array_split(np.arange(len(source)), team.size)[team.rank]
+    # FSDP needs equally many passes on all ranks, so a rank that is one row short runs a spare one.
+    spare = np.zeros(-(-len(source) // team.size) - len(own), dtype=np.int64)
+    logits = row_logits(model, source, tasks, batch_size, np.concatenate([own, spare]))
+    for task in tasks if len(spare) else ():
+        logits[task.name] = logits[task.name][
+            : len(logits[task.name]) - source.take(spare).unit_counts(task.spec.per_word).sum()
+        ]
+    reshard(model)
+    shards = team.gather(logits)
+    return {task.name: torch.cat([shard[task.name] for shard in shards]) for task in tasks}
 
 
 class EvaluationSet:
     """One split of some of the tasks, checked and tokenised once."""
 
     def __init__(
-        self, model: MultiTaskModel, tasks: Sequence[Task], datasets: Mapping[str, Dataset], *, scored: bool = True
+        self, tokenizer: Tokenizer, tasks: Sequence[Task], datasets: Mapping[str, Dataset], *, scored: bool = True
     ) -> None:
         """Unless `scored`, a task's data may lack its label column."""
         self.datasets = datasets
@@ -40,7 +60,7 @@ class EvaluationSet:
         self._groups = sharing_input(self.tasks, datasets)
         self.tables: dict[str, TokenTable] = {}
         for group in self._groups:
-            table = tokenize(datasets[group[0].name], group, model.tokenizer)
+            table = tokenizer(datasets[group[0].name], group)
             self.tables.update({task.name: table for task in group})
 
     @property
@@ -56,13 +76,9 @@ class EvaluationSet:
         return list(self.scores(logits, 0.0))
 
     def logits(self, model: MultiTaskModel, team: Team, batch_size: int) -> dict[str, Tensor]:
-        """Each task's logits. Every row is run by exactly one rank, and every rank gets all of them."""
         logits = {}
         for group in self._groups:
-            table = self.tables[group[0].name]
-            own = np.array_split(np.arange(len(table)), team.size)[team.rank]
-            shards = team.gather(row_logits(model, table, group, batch_size, own) if len(own) else None)
-            logits.update({task.name: torch.cat([shard[task.name] for shard in shards if shard]) for task in group})
+            logits.update(shared_logits(model, self.tables[group[0].name], group, team, batch_size))
         return logits
 
     def scores(self, logits: Mapping[str, Tensor], label_smoothing: float) -> dict[str, float]:

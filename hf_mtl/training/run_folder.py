@@ -1,10 +1,14 @@
-"""Keep one run from overwriting another."""
+"""What lies in `output_dir`: complete checkpoints, and earlier runs that must not be overwritten."""
 
+import json
+import os
+import re
 import shutil
 from pathlib import Path
 
 from ..errors import UserError
 
+_MARKER = "complete.json"
 _RUN_FILES = (
     "checkpoint-[0-9]*",
     "hf_mtl.json",
@@ -38,3 +42,40 @@ def clear_earlier_run(folder: Path) -> None:
             shutil.rmtree(path)
         elif path.name.endswith(("_results.json", "_state.json")):
             path.unlink()
+
+
+def commit(staged: Path, checkpoint: Path) -> None:
+    """Mark a written checkpoint as complete, and move it to its place."""
+    files = sorted(path for path in staged.rglob("*") if path.is_file())
+    (staged / _MARKER).write_text(
+        json.dumps({path.relative_to(staged).as_posix(): path.stat().st_size for path in files})
+    )
+    for path in (*files, staged / _MARKER):
+        with path.open("ab") as file:
+            os.fsync(file.fileno())
+    if checkpoint.exists():
+        checkpoint.rename(staged.with_name("replaced"))
+    staged.rename(checkpoint)
+
+
+def is_complete(checkpoint: Path) -> bool:
+    try:
+        sizes = json.loads((checkpoint / _MARKER).read_bytes())
+        return all((checkpoint / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError):
+        return False
+
+
+def complete_checkpoints(folder: Path) -> list[Path]:
+    """Oldest first."""
+    numbered = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    return sorted(filter(is_complete, numbered), key=lambda path: int(path.name.partition("-")[2]))
+
+
+def rotate(folder: Path, limit: int, keep: set[Path]) -> None:
+    """Remove the oldest checkpoints beyond `limit`, but none of `keep`."""
+    checkpoints = complete_checkpoints(folder)
+    spare = [path for path in checkpoints if path.resolve() not in {kept.resolve() for kept in keep}]
+    for path in spare[: max(len(checkpoints) - limit, 0)]:
+        (path / _MARKER).unlink()
+        shutil.rmtree(path)

@@ -1,13 +1,15 @@
 """Everything that happens around the optimiser in one run."""
 
+import json
 import logging
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..errors import UserError
+from ..gradients.shards import local
 from ..methods import cancel_growth_in_gradients, cancel_growth_in_update
 from ..step import Step, StepResult
 from ..step.progress import Progress
@@ -42,26 +44,33 @@ class Stepper:
             first.grad = torch.full_like(first, torch.inf)
         self._moving = [parameter for parameter in self._decayed if parameter.grad is not None and self._applies]
         if self.choices.l2 == "coupled":
-            cancel_growth_in_gradients(list(self._moving), [p.grad for p in self._moving if p.grad is not None])
+            gradients = [local(parameter.grad) for parameter in self._moving if parameter.grad is not None]
+            cancel_growth_in_gradients(self._moving_shards(), gradients, self.step.passes.shards.total)
         return result
 
     def before_optimizer(self, learning_rate: float) -> None:
         self._learning_rate = learning_rate if self._applies else 0.0
         if self.choices.l2 == "decoupled":
-            self._before = [parameter.detach().clone() for parameter in self._moving]
+            self._before = [shard.clone() for shard in self._moving_shards()]
         if self._progress and self._learning_rate:
             self._progress.before(self.result)
 
     def after_optimizer(self) -> None:
         if self.choices.l2 == "decoupled":
-            cancel_growth_in_update(self._before, list(self._moving))
+            cancel_growth_in_update(self._before, self._moving_shards(), self.step.passes.shards.total)
             del self._before
         if self._progress and self._learning_rate:
             progress = self._progress.after(self.result, self._learning_rate)
-            longest: dict[str, int] = {}
-            for batch in (batch for batches in self.result.micro_batches for batch in batches):
-                longest.update({name: max(longest.get(name, 0), int(batch.rows.lengths.max())) for name in batch.tasks})
-            self.choices.planner.feedback(self.result.plan, progress, longest)
+            self.choices.planner.feedback(self.result.plan, progress, self._longest_sequences())
+
+    def _longest_sequences(self) -> dict[str, int]:
+        """Over the global batch. The rewards are global too, so every rank's sampler learns the same."""
+        names, team = list(self.result.plan), self.step.passes.team
+        longest = torch.zeros(team.size, len(names), dtype=torch.int64)
+        for number, name in enumerate(names):
+            batches = (batch for batches in self.result.micro_batches for batch in batches if name in batch.tasks)
+            longest[team.rank, number] = max(int(batch.rows.lengths.max()) for batch in batches)
+        return dict(zip(names, team.total(longest).amax(0).tolist(), strict=True))
 
     def figures(self) -> dict[str, float]:
         """For the log: what has happened since the last call."""
@@ -69,6 +78,9 @@ class Stepper:
         if self._progress:
             figures |= {f"{name}/probability": share for name, share in self.choices.planner.probabilities().items()}
         return figures | ({"skipped_steps": self.skipped} if self.skipped else {})
+
+    def _moving_shards(self) -> list[Tensor]:
+        return [local(parameter) for parameter in self._moving]
 
     @property
     def _applies(self) -> bool:
@@ -93,9 +105,12 @@ class Stepper:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: part.state_dict() for name, part in self._stateful().items()} | {"skipped": self.skipped}
+        # As JSON, since checkpoints are loaded without unpickling objects such as numpy's numbers.
+        return {name: json.dumps(part.state_dict()) for name, part in self._stateful().items()} | {
+            "skipped": [self.skipped, self._skips_in_a_row]
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, part in self._stateful().items():
-            part.load_state_dict(state[name])
-        self.skipped = state["skipped"]
+            part.load_state_dict(json.loads(state[name]))
+        self.skipped, self._skips_in_a_row = state["skipped"]

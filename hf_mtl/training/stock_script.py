@@ -10,8 +10,10 @@ from transformers import (
     PreTrainedModel,
 )
 
-from ..data.collating import Collator, collate
+from ..data.collating import Collator, fetch
 from ..errors import UserError
+from ..gradients.shards import stock_class
+from ..modeling.adapters import lora_config
 from ..modeling.heads import Head
 from ..modeling.model import MultiTaskModel
 from ..tasks import Task
@@ -34,10 +36,23 @@ def is_stock_script(model: Any, tasks: Any, dataset: Any) -> bool:
     return "input_ids" in (columns if columns is not None else dataset[0] if len(dataset) else ())
 
 
+def with_adapter(stock: Any, peft_config: Any) -> Any:
+    """The model as `peft.get_peft_model` wraps it, with its head left trainable."""
+    config = lora_config(peft_config)
+    from peft import get_peft_model
+
+    if stock is None:
+        raise UserError("With model_init, apply peft.get_peft_model inside it instead of passing peft_config.")
+    tagger = _is_stock(stock, MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING)
+    config.task_type = config.task_type or ("TOKEN_CLS" if tagger else "SEQ_CLS")
+    return get_peft_model(stock, config)
+
+
 def as_one_task(stock: PreTrainedModel, dataset: Any, collator: Collator) -> MultiTaskModel:
     """A model that shares every layer with `stock`, so that training it trains `stock`."""
+    stock = stock.get_base_model() if hasattr(stock, "get_base_model") else stock  # inside a peft wrapper
     config = stock.config
-    first = collate(dataset, collator, [0])
+    first = collator(fetch(dataset, [0]))
     if "labels" not in first:
         raise UserError("The collated batches have no `labels`. Name the label column `label` or `labels`.")
     if _is_stock(stock, MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING):
@@ -58,4 +73,4 @@ def as_one_task(stock: PreTrainedModel, dataset: Any, collator: Collator) -> Mul
 
 
 def _is_stock(model: PreTrainedModel, mapping: Any) -> bool:
-    return type(model.config) in mapping and type(model) is mapping[type(model.config)]
+    return type(model.config) in mapping and stock_class(model) is mapping[type(model.config)]

@@ -10,10 +10,10 @@ from datasets import Dataset
 from ..data.collating import CollatedRows, Features
 from ..data.feed import Source
 from ..data.reading import as_dataset
-from ..data.tokenizing import input_key, tokenize
+from ..data.tokenizing import input_key
 from ..errors import UserError, unknown
-from ..modeling.model import MultiTaskModel
 from ..tasks import Task, check_names, load_metrics, resolve_task
+from .tokens import Tokenizer
 
 logger = logging.getLogger("hf_mtl")
 
@@ -91,7 +91,7 @@ def sharing_input(tasks: Iterable[Task], datasets: Mapping[str, Dataset], *keys:
 
 
 def sources(
-    model: MultiTaskModel, tasks: Sequence[Task], datasets: Mapping[str, Dataset], collators: Mapping[str, Any]
+    tokenizer: Tokenizer, tasks: Sequence[Task], datasets: Mapping[str, Dataset], collators: Mapping[str, Any]
 ) -> list[Source]:
     """Tokenise the training rows of each group of tasks once."""
     found = []
@@ -100,7 +100,7 @@ def sources(
     )
     for group in groups:
         first = group[0]
-        table = tokenize(datasets[first.name], group, model.tokenizer)
+        table = tokenizer(datasets[first.name], group)
         collator = collators.get(first.name)
         found.append(Source(CollatedRows(Features(table, first), collator, first) if collator else table, group))
         if len(group) > 1:

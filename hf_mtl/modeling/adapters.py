@@ -1,0 +1,87 @@
+"""LoRA adapters inside the backbone. peft is imported only when they are used."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ..errors import UserError, unknown
+
+# In a folder of its own: at the top, transformers would take the run for an adapter without a base model.
+FOLDER = "adapter"
+_WEIGHTS = "adapter_model.safetensors"
+
+
+def _peft() -> Any:
+    try:
+        import peft
+    except ImportError:
+        raise UserError("LoRA needs peft. Install it with `pip install peft`.") from None
+    return peft
+
+
+def lora_config(given: Any) -> Any:
+    """A `LoraConfig`, from one or from a mapping of its options."""
+    config_class = _peft().LoraConfig
+    if isinstance(given, Mapping):
+        known = [field.name for field in dataclasses.fields(config_class)]
+        for key in given:
+            if key not in known:
+                raise unknown("option of peft_config:", key, known)
+        return config_class(**given)
+    if type(given) is not config_class:
+        raise UserError(
+            f"peft_config is a {type(given).__name__}. Give a peft.LoraConfig, or a mapping of its options."
+        )
+    return copy.deepcopy(given)
+
+
+def has_adapter(backbone: PreTrainedModel) -> bool:
+    return hasattr(backbone, "peft_config")
+
+
+def add_adapter(backbone: PreTrainedModel, given: Any) -> None:
+    """Freeze the backbone, and give it a trainable adapter."""
+    config = lora_config(given)
+    if has_adapter(backbone):
+        raise UserError("The model has a LoRA adapter already, which training continues. Leave peft_config out.")
+    if config.modules_to_save or config.trainable_token_indices:
+        raise UserError("Heads are always trained and saved. Leave modules_to_save and trainable_token_indices out.")
+    try:
+        _peft().inject_adapter_in_model(config, backbone)
+    except (ValueError, TypeError) as error:
+        raise UserError(f"peft_config does not fit this model: {error}") from error
+
+
+def base_state(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A backbone's weights under their stock names, without the adapter's."""
+    return {name.replace(".base_layer.", "."): tensor for name, tensor in state.items() if ".lora_" not in name}
+
+
+def merged_state(backbone: PreTrainedModel) -> dict[str, Tensor]:
+    """The weights of a stock backbone that computes what this one does."""
+    if has_adapter(backbone):
+        backbone = copy.deepcopy(backbone)
+        for module in backbone.modules():
+            if isinstance(module, _peft().tuners.lora.LoraLayer):
+                module.merge()
+    return base_state(backbone.state_dict())
+
+
+def write_adapter(folder: Path, backbone: PreTrainedModel, state: Mapping[str, Tensor]) -> None:
+    backbone.peft_config["default"].save_pretrained(folder / FOLDER)
+    save_file(
+        _peft().get_peft_model_state_dict(backbone, state, save_embedding_layers=False), folder / FOLDER / _WEIGHTS
+    )
+
+
+def read_adapter(folder: Path, backbone: PreTrainedModel) -> None:
+    config = _peft().LoraConfig.from_pretrained(str(folder / FOLDER))
+    config.init_lora_weights = True  # some initialisations would change the saved base weights a second time
+    add_adapter(backbone, config)
+    _peft().set_peft_model_state_dict(backbone, load_file(folder / FOLDER / _WEIGHTS))

@@ -1,0 +1,215 @@
+"""`Trainer` with checkpoints that are complete or ignored, and that resume exactly."""
+
+import json
+import logging
+import shutil
+import signal
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
+from transformers.trainer_utils import TrainOutput
+
+from ..errors import UserError
+from ..gradients.shards import reshard, sharded_like, stock_class, whole
+from ..modeling import storage
+from ..modeling.model import MultiTaskModel
+from . import run_folder
+from .devices import DeviceTrainer
+
+logger = logging.getLogger("hf_mtl")
+
+_RUN_STATE = "hf_mtl_state.pt"
+_IDENTITY = "hf_mtl_identity.json"
+_STAGING = "_saving"
+
+
+class ResumableTrainer(DeviceTrainer):
+    """Checkpoints hold whole tensors and nothing that belongs to one rank, so any layout can resume them."""
+
+    _checkpoint: Path | None = None  # that this run started from
+    _owns_output_dir = False
+    _staging = False
+    _terminated = False
+
+    def _run_state(self) -> dict[str, Any]:
+        """What the run needs beside the model and the optimiser: plain values and tensors."""
+        raise NotImplementedError
+
+    def _identity(self) -> dict[str, Any]:
+        """What must not change between a checkpoint and its resumption, as JSON values under readable names."""
+        raise NotImplementedError
+
+    def _explain_change(self, name: str, saved: Any, now: Any) -> str:
+        return f"{name} was {saved} and is now {now}"
+
+    # Starting
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
+        """As `Trainer.train`, but an earlier run in `output_dir` is only ever continued or replaced on request."""
+        folder = Path(self.args.output_dir)
+        resume = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        self._checkpoint = self._find_checkpoint(resume) if resume else None
+        if not resume and not self._owns_output_dir and not self.args.overwrite_output_dir:
+            run_folder.refuse_earlier_run(folder)
+        self.accelerator.wait_for_everyone()
+        if not resume and self.args.overwrite_output_dir and self.args.should_save:
+            run_folder.clear_earlier_run(folder)
+        self._owns_output_dir = True
+        with self._catching_sigterm():
+            return super().train(self._checkpoint and str(self._checkpoint), *args, **kwargs)
+
+    def _find_checkpoint(self, resume: str | bool) -> Path:
+        if isinstance(resume, bool):
+            complete = run_folder.complete_checkpoints(Path(self.args.output_dir))
+            checkpoint = complete[-1] if complete else None
+        else:
+            checkpoint = Path(resume) if run_folder.is_complete(Path(resume)) else None
+        if len(set(self._team.gather(checkpoint and checkpoint.name))) > 1:
+            raise UserError("The machines see different checkpoints. Use a shared output_dir, or save_on_each_node.")
+        if checkpoint is None:
+            where = f"{self.args.output_dir} holds no" if resume is True else f"{resume} is not a"
+            raise UserError(f"{where} complete checkpoint. Name another, or start without resume_from_checkpoint.")
+        if not (checkpoint / _RUN_STATE).is_file():
+            raise UserError(f"{checkpoint} was saved with save_only_model. Pass it as the model of a new run instead.")
+        saved, now = json.loads((checkpoint / _IDENTITY).read_bytes()), json.loads(json.dumps(self._identity()))
+        changed = [name for name in now if name in saved and saved[name] != now[name]]
+        if changed:
+            changes = "; ".join(self._explain_change(name, saved[name], now[name]) for name in changed)
+            raise UserError(f"Cannot resume from {checkpoint}: {changes}. Undo that, or start a new run.")
+        logger.info("Resuming from %s.", checkpoint)
+        return checkpoint
+
+    def _saved_run_state(self) -> dict[str, Any] | None:
+        return None if self._checkpoint is None else _load(self._checkpoint / _RUN_STATE)
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        # `Trainer` would train one more step on resuming a run that ended within an epoch.
+        finished = self.state.global_step >= self.state.max_steps
+        return super().get_batch_samples(epoch_iterator, 0 if finished else num_batches, device)
+
+    # SIGTERM
+
+    @contextmanager
+    def _catching_sigterm(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():  # only that one may handle signals
+            yield
+            return
+        self._terminated = False
+        previous = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+        if self._terminated:  # after the last step's check
+            raise SystemExit(128 + signal.SIGTERM)
+
+    def _maybe_log_save_evaluate(
+        self, tr_loss: Tensor, grad_norm: Any, model: Any, trial: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)
+        if self._on_any_rank(self._terminated):
+            self._save_checkpoint(model, trial)
+            logger.warning("Terminated at step %d. Continue with resume_from_checkpoint.", self.state.global_step)
+            raise SystemExit(128 + signal.SIGTERM)
+
+    # Saving
+
+    def _get_output_dir(self, trial: Any) -> str:
+        folder = super()._get_output_dir(trial)
+        return str(Path(folder, _STAGING)) if self._staging else folder
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        folder = Path(self._get_output_dir(trial))
+        name = f"checkpoint-{self.state.global_step}"
+        staged = folder / _STAGING / name
+        self._clear_staging(folder)
+        self._staging = True
+        try:
+            super()._save_checkpoint(model, trial)
+            self.accelerator.wait_for_everyone()
+            if self.state.best_global_step == self.state.global_step:
+                self.state.best_model_checkpoint = str(folder / name)
+            if self.args.should_save:
+                self.state.save_to_json(str(staged / TRAINER_STATE_NAME))
+                run_folder.commit(staged, folder / name)
+                if self.args.save_total_limit:
+                    keep = {folder / name, Path(self.state.best_model_checkpoint or folder / name)}
+                    run_folder.rotate(folder, self.args.save_total_limit, keep)
+        finally:
+            self._staging = False
+            if self.args.should_save:
+                shutil.rmtree(folder / _STAGING, ignore_errors=True)
+        self.accelerator.wait_for_everyone()
+
+    def _clear_staging(self, folder: Path) -> None:
+        if self.args.should_save:
+            shutil.rmtree(folder / _STAGING, ignore_errors=True)
+        self.accelerator.wait_for_everyone()
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        reshard(self.model)
+        folder = Path(output_dir or self.args.output_dir)
+        state = {name: self._gathered(tensor) for name, tensor in self.model.state_dict().items()}
+        if self.args.should_save and isinstance(self.model, MultiTaskModel):
+            self.model.save_pretrained(folder, state)
+            (folder / "training_args.json").write_text(json.dumps(self.args.to_dict(), indent=2, default=repr))
+        elif self.args.should_save:
+            self._save(str(folder), state)
+
+    def _gathered(self, value: Any) -> Any:
+        """Whole, on the ranks that save. The others only help to gather."""
+        if not self.is_fsdp_enabled or not isinstance(value, Tensor):
+            return value
+        joined = whole(value)
+        return joined.cpu() if self.args.should_save else None
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        optimizer = self.optimizer.state_dict()
+        moments = sorted(optimizer["state"].items())
+        optimizer["state"] = {number: {k: self._gathered(v) for k, v in own.items()} for number, own in moments}
+        run_state = self._run_state()
+        if self.args.should_save:
+            torch.save(optimizer, Path(output_dir, OPTIMIZER_NAME))
+            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+            torch.save(run_state, Path(output_dir, _RUN_STATE))
+            Path(output_dir, _IDENTITY).write_text(json.dumps(self._identity(), indent=2))
+
+    # Loading
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None:
+            return
+        optimizer = _load(Path(checkpoint, OPTIMIZER_NAME))
+        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        for number, own in sorted(optimizer["state"].items()):
+            own.update({k: sharded_like(v, parameters[number]) for k, v in own.items() if isinstance(v, Tensor)})
+        self.optimizer.load_state_dict(optimizer)
+        self.lr_scheduler.load_state_dict(_load(Path(checkpoint, SCHEDULER_NAME)))
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        folder = Path(resume_from_checkpoint)
+        if isinstance(self.model, MultiTaskModel):
+            self._load_weights(storage.read_state(folder))
+        elif hasattr(self.model, "peft_config"):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        else:  # through `from_pretrained`, which knows the older names that weights are saved under
+            self._load_weights(stock_class(self.model).from_pretrained(folder).state_dict())
+
+    def _load_weights(self, saved: Mapping[str, Tensor]) -> None:
+        reshard(self.model)
+        for name, tensor in self.model.state_dict().items():
+            tensor.copy_(sharded_like(saved[name], tensor))
+
+    def _load_best_model(self) -> None:
+        self.accelerator.wait_for_everyone()
+        self._load_from_checkpoint(self.state.best_model_checkpoint)
+
+
+def _load(path: Path) -> Any:
+    return torch.load(path, map_location="cpu", weights_only=True)

@@ -1,0 +1,60 @@
+"""`Trainer` on several devices, leaving the exchange of gradients to us."""
+
+import logging
+import os
+from functools import cached_property
+from typing import Any
+
+import torch
+from accelerate.utils import DistributedType
+from torch import distributed, nn
+from torch.distributed.fsdp import FSDPModule
+from transformers import Trainer, TrainingArguments
+
+from ..errors import UserError
+from ..gradients.team import Team
+
+logger = logging.getLogger("hf_mtl")
+
+_CANNOT_COMPARE = (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM, DistributedType.XLA)
+
+
+def use_one_gpu(args: TrainingArguments) -> None:
+    """Without a launcher, `Trainer` would spread batches with `nn.DataParallel`, and multiply their size."""
+    if args.n_gpu > 1:
+        logger.warning("Training on one of %d GPUs. To use all, start with `accelerate launch`.", args.n_gpu)
+        args._n_gpu = 1
+
+
+class DeviceTrainer(Trainer):
+    @cached_property
+    def _team(self) -> Team:
+        return Team(self.args.world_size, self.args.process_index, self.args.device)
+
+    def _check_devices(self) -> None:
+        state = self.accelerator.state
+        if state.distributed_type in _CANNOT_COMPARE or self.is_model_parallel:
+            kind = "A device_map" if self.is_model_parallel else state.distributed_type.value
+            raise UserError(f"{kind} cannot keep the tasks' gradients apart. Launch with DDP or FSDP2 instead.")
+        if self.is_fsdp_enabled and state.fsdp_plugin.fsdp_version != 2:
+            raise UserError("FSDP version 1 flattens the tasks' gradients together. Set fsdp_version to 2.")
+        if state.dynamo_plugin.backend != "NO":
+            raise UserError("The shapes of packed batches change at every step. Set dynamo_backend to 'no'.")
+        if self._team.size == 1 and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise UserError(
+                "Several processes were launched, but they are not connected, and would each train alone. Without "
+                "GPUs, set use_cpu to true."
+            )
+
+    def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
+        if training and self._team.size > 1 and not isinstance(model, FSDPModule):
+            for tensor in model.state_dict().values():
+                if tensor.device.type == self.args.device.type:
+                    distributed.broadcast(tensor, 0)
+        if training and not self.is_fsdp_enabled:
+            # Prepared in this way, the model is never wrapped in DDP, whose buckets would hold one more gradient.
+            self.accelerator.prepare_model(model, evaluation_mode=True)
+        return super()._wrap_model(model, training, dataloader)
+
+    def _on_any_rank(self, condition: bool) -> bool:
+        return bool(self._team.any(torch.tensor(condition)))

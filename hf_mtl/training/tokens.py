@@ -1,0 +1,59 @@
+"""Tokenise each dataset once on each machine."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import chain
+
+import pyarrow as pa
+from datasets import Dataset
+from transformers import PreTrainedTokenizerBase
+
+from ..data.table import TokenTable
+from ..data.tokenizing import token_batches, tokenize
+from ..errors import UserError
+from ..gradients.team import Team
+from ..tasks import Task
+
+
+class Tokenizer:
+    """Tokens go to a mapped file if the dataset is on disk, or if several ranks would each hold a copy."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, team: Team, local_rank: int, folder: str) -> None:
+        self._tokenizer = tokenizer
+        self._team = team
+        self._writer = team.rank - local_rank  # the first rank on this machine
+        self._folder = folder
+
+    def __call__(self, dataset: Dataset, tasks: Sequence[Task]) -> TokenTable:
+        if self._team.size == 1 and not dataset.cache_files:
+            return tokenize(dataset, tasks, self._tokenizer)
+        path, problem = None, None
+        try:
+            if self._team.rank == self._writer:
+                os.makedirs(self._folder, exist_ok=True)
+                handle, path = tempfile.mkstemp(".arrow", "_tokens", self._folder)
+                os.close(handle)
+                try:
+                    self._write(path, dataset, tasks)
+                except UserError as error:  # the other ranks are waiting, and must stop too
+                    problem = error
+            written, problem = self._team.gather((path, problem))[self._writer]
+            if problem is not None:
+                raise problem
+            table = TokenTable(list(pa.ipc.open_stream(pa.memory_map(written))), tasks)
+            self._team.gather(None)
+            return table
+        finally:
+            # The mapping outlives the name, so not even a kill leaves users' tokens behind. Windows keeps the file.
+            if path is not None:
+                with suppress(PermissionError):
+                    os.unlink(path)
+
+    def _write(self, path: str, dataset: Dataset, tasks: Sequence[Task]) -> None:
+        batches = token_batches(dataset, tasks, self._tokenizer)
+        first = next(batches)
+        with pa.ipc.new_stream(path, first.schema) as writer:
+            for batch in chain([first], batches):
+                writer.write_batch(batch)
