@@ -8,11 +8,21 @@ def program(*words, python=()):
     return subprocess.run([sys.executable, *python, "-m", "hf_mtl", *words], capture_output=True, text=True)
 
 
-def test_help_imports_no_heavy_library():
-    result = program("train", "--help", python=["-X", "importtime"])
+@pytest.mark.parametrize(
+    ("recipe", "words", "status", "said"),
+    [
+        ("", ["train", "--help"], 0, "--validation"),
+        ("sed: 1\ntasks: [{name: a, train: r.yaml}]", ["train"], 2, "Did you mean 'seed'"),
+        ("tasks: [{name: a, train: r.yaml, lable: b}]", ["check"], 2, "Did you mean 'label'"),
+        ("tasks: [{name: a, train: r.yaml}]", ["train", "--max_step=1"], 2, "Did you mean 'max_steps'"),
+    ],
+)
+def test_help_and_typos_import_no_heavy_library(tmp_path, recipe, words, status, said):
+    (tmp_path / "r.yaml").write_text(recipe)
+    result = program(*words, tmp_path / "r.yaml", python=["-X", "importtime"])
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert (result.returncode, "hf_mtl.cli" in imported, "--validation" in result.stdout) == (0, True, True)
-    assert not imported & {"torch", "transformers", "datasets"}
+    assert (result.returncode, "hf_mtl.cli" in imported, said in result.stdout + result.stderr) == (status, True, True)
+    assert not imported & {"torch", "transformers", "datasets", "pandas", "pyarrow"}
 
 
 def test_a_mistake_is_one_line_and_status_2():

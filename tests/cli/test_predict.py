@@ -45,3 +45,19 @@ def test_a_refusal_writes_nothing(cli, saved_run, content, words, cause):
     Path("in.csv").write_text(content)
     assert cause in cli("predict", saved_run, "in.csv", *words, status=2).err
     assert {path.name: path.read_text() for path in Path().iterdir()} == {"in.csv": content}
+
+
+def test_json_values_pass_through_untouched(cli, saved_run):
+    rows = [{"text": "good", "n": 1}, {"text": 7, "n": 2.5}, {"text": None, "n": {"deep": [2**70]}}]
+    Path("in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert "Wrote 3 rows" in cli("predict", saved_run, "in.jsonl", "--output", "out.jsonl").out
+    for row, line in zip(rows, Path("out.jsonl").read_text().splitlines(), strict=True):
+        assert line.startswith(json.dumps(row)[:-1])
+
+
+@pytest.mark.parametrize("late", ['{"text": "bad"', '{"text": "\\ud83d"}', '{"id": "\\ud83d"}'])
+def test_a_late_mistake_leaves_no_output(cli, saved_run, monkeypatch, late):
+    monkeypatch.setattr("hf_mtl.cli.predict.ROWS_PER_WRITE", 2)
+    Path("in.jsonl").write_text('{"text": "good"}\n' * 5 + late)
+    cli("predict", saved_run, "in.jsonl", "--output", "out.csv", status=2)
+    assert [path.name for path in Path().iterdir()] == ["in.jsonl"]

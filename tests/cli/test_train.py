@@ -33,7 +33,6 @@ def test_a_run_is_resumed_or_replaced_only_on_request(cli, project):
     assert read_json("out/trainer_state.json")["global_step"] == 1
 
 
-@pytest.mark.xfail(strict=True, reason="Trainer takes one step before it compares the count with max_steps")
 def test_resuming_a_finished_run_takes_no_step(cli, project):
     command = ["train", project / "recipe.yaml", "--output_dir", "out", "--save_steps", 3]
     cli(*command)
@@ -62,7 +61,7 @@ def test_bare_files(cli, project, tiny_bert):
         (["--test", "other.csv"], "other.csv"),
         (["header-only.csv"], "header-only.csv has no rows"),
         (["unlabelled.csv"], "no training row has a label"),
-        (["--resume_from_checkpoint", "true"], "no checkpoint"),
+        (["--resume_from_checkpoint", "true"], "checkpoint"),
         (["--output_dir", "other.csv"], "other.csv"),
         (["--output_dir", "other.csv/run"], "other.csv"),
         (["--max_length", "100000"], "max_length"),
@@ -99,3 +98,17 @@ def test_the_table_tells_apart_tasks_with_a_common_prefix():
         ["c", "none", "give", "validation"],
     ]
     assert "b_f1" not in score_table(["a", "a_b"], {"eval_a_f1": 0.1, "eval_a_b_f1": 0.25})
+
+
+def test_rows_are_held_out_unless_switched_off(cli, project, tiny_bert):
+    command = ["train", project / "mood-train.csv", "--model_name_or_path", tiny_bert, "--max_steps", 1]
+    assert "3 of its 32 rows are held out" in cli(*command, "--output_dir", "held").err
+    assert "eval_mood-train_accuracy" in read_json("held/all_results.json")
+    assert "held out" not in cli(*command, "--output_dir", "whole", "--validation_share", 0).err
+    assert "eval_loss" not in read_json("whole/all_results.json")
+
+
+def test_a_saved_run_goes_on_with_data_of_one_class(cli, saved_run):
+    Path("mood.csv").write_text("text,label\ngood,pos\ngreat,pos\n")
+    cli("train", "mood.csv", "--model_name_or_path", saved_run, "--max_steps", 1)
+    assert read_json("runs/mood/hf_mtl.json")["tasks"][0]["labels"] == ["neg", "pos"]

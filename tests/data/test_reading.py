@@ -12,7 +12,7 @@ import pytest
 from datasets import ClassLabel, Dataset, DatasetDict, Features, Value
 
 from hf_mtl.data import reading
-from hf_mtl.data.reading import as_dataset, read_table
+from hf_mtl.data.reading import as_dataset, read_batches, read_table
 from hf_mtl.errors import UserError
 
 CLEAN = {"text": ["Good, really", "café"], "label": ["pos", "neg"]}
@@ -38,6 +38,10 @@ VARIANTS = {
     "windows.csv": CSV.replace("\n", "\r\n"),
     "mixed-ends.csv": CSV.replace("\n", "\r\n", 1),
     "blank-rows.csv": "\n,\n" + CSV.replace("pos\n", "pos\n\n,\n  \n") + "\n\n",
+    "title.csv": "Survey 2024\n" + CSV,
+    "titles.csv": '"Survey, March",\nExported by,me\n,\n' + CSV,
+    "title-with-comma.csv": "Survey, March\n\ntext;label\nGood, really;pos\ncafé;neg",
+    "title-with-quote.tsv": 'The 5" survey\ntext\tlabel\n"Good, really"\tpos\ncafé\tneg',
     "empty-columns.csv": CSV.replace("\n", ",,\n"),
     "semicolons.csv": "text;label\nGood, really;pos\ncafé;neg",
     "excel-hint.csv": "sep=;\ntext;label\nGood, really;pos\ncafé;neg",
@@ -58,36 +62,46 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_ordinary_variants_give_the_clean_table(read, name):
+def test_ordinary_variants_give_the_clean_table(read, name, tmp_path):
     assert read(name, VARIANTS[name]) == CLEAN
+    assert [batch for batch in read_batches(tmp_path / name, 1) if batch["label"] != [None]] == [
+        {name: [cell] for name, cell in row.items()} for row in ROWS
+    ]
 
 
 MISTAKES = {
-    "title.csv": ("Survey 2024\n\n" + CSV, "line 3: 2 cells.*title"),
-    "padded-title.csv": ("Survey 2024,\n,\n" + CSV, "line 1: column 2 has no name.*title"),
+    "no-header.csv": ("Survey 2024\n\ngood film,pos\nbad film,neg\nfine film,pos\n", "line 3: 2 cells.*title"),
+    "unquoted.csv": ("body\nGood, really\nBad, truly\n", "line 2: 2 cells"),
+    "unnamed.csv": ("body,\na,b\n", "line 1: column 2 has no name.*title"),
+    "huge-cell.csv": ("text\n" + "x" * 5_000_001, "line 2: a cell holds more than 5,000,000"),
+    "wide.csv": (",".join(f"c{i}" for i in range(10_001)), "more than 10,000 columns"),
+    "wide.jsonl": ("".join(f'{{"k{i}": 1}}\n' for i in range(10_001)), "more than 10,000 different keys"),
+    "ragged.conll": ("a O\nb\n", "line 2: 1 columns, but line 1 has 2"),
+    "empty.conll": ("", "has no rows"),
     "long-row.csv": ('text,label\n"a\nb",pos\nx, y,neg\n', "line 4: 3 cells"),
     "short-row.csv": (CSV + "alone\n", "line 4: 1 cells"),
     "open-quote.csv": ('text,label\n"Hello,pos\nbye,neg\n', "line 2: a cell opens with a double quote"),
     "twice.csv": ("text,label,label\na,b,c\n", "two columns are named 'label'"),
     "joined.csv": (CSV + CSV, "line 4: the column names appear again"),
     "merged.tsv": ('text\tlabel\n"opens\tpos\ncloses"\tneg\n', "line 2: a double quote opens here"),
-    "cp1252.csv": (CSV.encode("cp1252"), "line 3: the text is not UTF-8"),
+    "cp1252.csv": (CSV.encode("cp1252"), "not UTF-8 near .*caf"),
     "utf16.csv": (CSV.encode("utf-16"), "not UTF-8"),
     "header-only.csv": ("text,label\n", "has no rows"),
     "empty.csv": ("", "has no rows"),
     "empty.jsonl": ("", "has no rows"),
     "cut.csv.gz": (gzip.compress(CSV.encode())[:-9], "Cannot read"),
     "fake.parquet": (CSV, "Cannot read"),
-    "book.xlsx": ("", "Save it as one of"),
+    "book.xls": ("", "Save it as one of"),
+    "fake.xlsx": (CSV, "Cannot read"),
     "broken.jsonl": (JSON_LINES + "{'text': 1}\n", "line 3, character 2: invalid JSON"),
     "deep.jsonl": ("[" * 100_000, "nested too deeply"),
-    "bare.jsonl": ('{"text": "a"}\n"b"\n', "line 2: found 'b' instead of a row"),
-    "mixed.jsonl": (JSON_LINES + '\n{"text": 7}\n' + JSON_LINES, "line 4: column 'text' cannot hold 7 after 'Good"),
-    "mixed-list.jsonl": ('{"tags": ["O"]}\n{"tags": "O"}\n', "line 2: column 'tags'"),
-    "mixed-list-second.jsonl": ('{"tags": "O"}\n{"tags": ["O"]}\n', "line 2: column 'tags'"),
-    "mixed-bool.jsonl": ('{"label": 0.5}\n{"label": true}\n', "line 2: column 'label'"),
-    "mixed.json": ('[{"label": 1}, {"label": "x"}]', "row 2: column 'label'"),
-    "surrogate.jsonl": ('{"text": "\\ud83d"}\n', "line 1: column 'text'"),
+    "bare.jsonl": ('{"text": "a"}\n"b"\n', "line 2.: found 'b' instead of a row"),
+    "mixed.jsonl": (JSON_LINES + '\n{"text": 7}\n' + JSON_LINES, "line 4.: column 'text' cannot hold 7 after 'Good"),
+    "mixed-list.jsonl": ('{"tags": ["O"]}\n{"tags": "O"}\n', "line 2.: column 'tags'"),
+    "mixed-list-second.jsonl": ('{"tags": "O"}\n{"tags": ["O"]}\n', "line 2.: column 'tags'"),
+    "mixed-bool.jsonl": ('{"label": 0.5}\n{"label": true}\n', "line 2.: column 'label'"),
+    "mixed.json": ('[{"label": 1}, {"label": "x"}]', "row 1 .counting from 0.: column 'label'"),
+    "surrogate.jsonl": ('{"text": "\\ud83d"}\n', "line 1.: column 'text'"),
     "uneven.json": ('{"text": ["a", "b"], "label": [1]}', "differ in length"),
     "splits.json": (json.dumps({"train": ROWS, "test": ROWS}), "several tables"),
 }
@@ -207,5 +221,41 @@ def test_python_objects(tmp_path):
     for data in (dataset.to_iterable_dataset(), iter(ROWS)):
         with pytest.raises(UserError, match="streaming=True"):
             as_dataset(data)
-    with pytest.raises(UserError, match="row 2: column 'label'"):
+    with pytest.raises(UserError, match=r"row 1 .counting from 0.: column 'label'"):
         as_dataset(pd.DataFrame({"label": ["a", 1]}))
+
+
+def test_a_title_above_unusual_names_or_one_column(read):
+    table = {"Beitrag": ["gut", "mies"], "Urteil": ["ja", "nein"]}
+    assert read("a.csv", "Umfrage 2024\nBeitrag;Urteil\ngut;ja\nmies;nein\n") == table
+    assert read("a.csv", "Inbox\n\ntext\nhello\n") == {"text": ["hello"]}
+
+
+def test_data_rows_are_never_taken_for_the_header(read):
+    rng = random.Random(0)
+    for _ in range(200):
+        header = rng.choice([["text", "label"], ["body", "verdict"], ["My review", "Stars given"], ["", "text"]])
+        rows = [[rng.choice(["text", "good film", "a; b", ""]), rng.choice(["pos", "neg", ""])] for _ in range(6)]
+        rows = [*rows, ["last", "pos"]]
+        table = read("a.csv", "".join(",".join(row) + "\n" for row in [header, *rows]), keep_blank_rows=True)
+        assert table == {name: [row[place] or None for row in rows] for place, name in enumerate(header)}
+
+
+def test_batches_have_every_key_and_leave_values_alone(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"a": 1}\n{"a": 2.5}\n{"a": "x", "late": true}\n')
+    batches = json.dumps(list(read_batches(tmp_path / "a.jsonl", 2)))
+    assert batches == json.dumps([{"a": [1, 2.5], "late": [None, None]}, {"a": ["x"], "late": [True]}])
+
+
+def test_a_batch_arrives_before_later_rows_are_parsed(tmp_path):
+    (tmp_path / "a.csv").write_text("text,label\n" + "a,b\n" * 500 + "a,b,c\n")
+    batches = read_batches(tmp_path / "a.csv", 100)
+    assert next(batches)["text"] == ["a"] * 100
+    with pytest.raises(UserError, match="line 502"):
+        list(batches)
+
+
+def test_parquet_in_batches(tmp_path, read):
+    Dataset.from_dict({"n": list(range(5))}).to_parquet(tmp_path / "a.parquet")
+    assert [batch["n"] for batch in read_batches(tmp_path / "a.parquet", 2)] == [[0, 1], [2, 3], [4]]
+    assert read("b.parquet.gz", gzip.compress((tmp_path / "a.parquet").read_bytes())) == {"n": list(range(5))}

@@ -1,11 +1,14 @@
+import dataclasses
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from hf_mtl import MultiTaskConfig, Task
 from hf_mtl.errors import UserError
-from hf_mtl.recipe import DEFAULT_MODEL, QUICKSTART, Recipe
+from hf_mtl.recipe import DEFAULT_MODEL, QUICKSTART, SPLITS, Recipe
+from hf_mtl.recipe.keys import setting_keys, task_keys
 
 TASKS = "tasks:\n  - {name: topic, train: a.csv}\n"
 
@@ -53,6 +56,11 @@ UNREADABLE = {
     "syntax": (TASKS + "\tseed: 1", "line 3"),
     "python tag": (TASKS + "seed: !!python/name:int", "line 3"),
     "bad date": (TASKS + "run_name: 2024-13-45", "not valid YAML"),
+    "many tasks": ("tasks: [&a {name: a}" + ", *a" * 1000 + "]", "at most 1,000 tasks"),
+    "several": (
+        "sed: 1\ntasks: [{name: a, trian: a.csv}, {name: b, train: b.csv}]",
+        "(?s)3 problems.*seed.*train.*b.csv",
+    ),
     "large": (TASKS + "#" * 1_000_000, "larger than"),
     "aliases": (TASKS + ALIASES, "nested aliases"),
     "cycle": (TASKS + "a: &a [*a]", "levels deep"),
@@ -76,6 +84,7 @@ def test_mistakes_in_the_file(load, case):
         ("learning_rate: 0,5", "`learning_rate`.*valid number"),
         ("max_steps: true", "`max_steps`.*not a switch"),
         ("max_steps:", "`max_steps`.*valid integer"),
+        ("validation_share: 10", "fraction from 0"),
         ("bf16: perhaps", "`bf16`.*boolean"),
         ("lr_scheduler_type: wavy", "wavy"),
     ],
@@ -87,7 +96,15 @@ def test_mistakes_in_settings(load, setting, cause):
 
 def test_an_unknown_task_key_gets_a_suggestion(load):
     with pytest.raises(UserError, match=r"task 'a'.*Did you mean 'validation'"):
-        load("tasks: [{name: a, train: a.csv, validaton: a.csv}]").build_tasks()
+        load("tasks: [{name: a, train: a.csv, validaton: a.csv}]")
+
+
+def test_the_keys_read_from_source_are_the_real_fields():
+    def fields(cls):
+        return {field.name for field in dataclasses.fields(cls) if field.init}
+
+    assert set(setting_keys()) == fields(MultiTaskConfig) | {"model_name_or_path", "validation_share"}
+    assert set(task_keys()) == fields(Task) | set(SPLITS)
 
 
 def test_tasks_that_name_one_file_share_its_dataset(load, tmp_path):
@@ -116,7 +133,7 @@ def test_bare_files_are_named_after_the_file_or_else_the_folder(tmp_path):
 
 
 def test_the_quick_start_is_small_and_the_same_by_either_name():
-    shipped, linked = Recipe.load("quickstart"), Recipe.load(Path(__file__).parents[1] / "recipes" / "quickstart.yaml")
+    shipped, linked = Recipe.load("quickstart"), Recipe.load(Path(__file__).parents[2] / "recipes" / "quickstart.yaml")
     assert (linked.tasks, linked.settings) == (shipped.tasks, shipped.settings)
     assert sum(path.stat().st_size for path in QUICKSTART.parent.rglob("*.*")) < 400_000
     credits = (QUICKSTART.parent / "CREDITS.md").read_text(encoding="utf-8")

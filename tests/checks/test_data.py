@@ -1,0 +1,77 @@
+import random
+
+import pytest
+from datasets import Dataset
+
+from hf_mtl import Task, UserError
+from hf_mtl.checks import check_data, enforce
+from hf_mtl.tasks import resolve_task
+
+
+def table(texts, labels):
+    return Dataset.from_dict({"text": list(texts), "label": list(labels)})
+
+
+def problems(train, task=None, **others):
+    task = resolve_task(task or Task("t"), train)
+    return check_data([task], {"t": train}, **{split: {"t": data} for split, data in others.items()})
+
+
+def test_clean_data_has_no_problem():
+    assert problems(table("abcd", "xyxy"), validation=table("ef", "xy"), trusted=table("ab", "yx")) == []
+
+
+def test_trusted_rows_in_the_test_data_are_reported():
+    (found,) = problems(
+        table("abcd", "xyxy"), test=table(["e", "Good  film"], "xy"), trusted=table(["a", "good film"], "xx")
+    )
+    assert (found.split, found.rows, found.is_error) == ("trusted", (1,), False)
+    assert "1 of 2 trusted rows overlap with the test data" in found.message
+
+
+def test_overlap_and_conflicts_agree_with_comparing_every_two_rows():
+    rng = random.Random(0)
+    for _ in range(25):
+        train, test = ([(str(rng.randrange(25)), rng.choice(["x", "X ", "y", None])) for _ in range(20)] for _ in "ab")
+        found = problems(table(*zip(*train, strict=True)), test=table(*zip(*test, strict=True)))
+        rows = {
+            key: sorted(row for p in found if key in p.message for row in p.rows) for key in ("conflict", "overlap")
+        }
+        known = [(text, label.lower().strip()) for text, label in train if label]
+        assert rows["overlap"] == [row for row, (text, label) in enumerate(test) if label and text in dict(known)]
+        assert rows["conflict"] == [
+            row for row, (text, label) in enumerate(train) if label and {(text, "x"), (text, "y")} <= set(known)
+        ]
+
+
+def test_pairs_are_duplicates_only_if_both_texts_are():
+    train = Dataset.from_dict({"text": list("aaa"), "text_pair": list("bcb"), "label": ["1.5", "2", "2.5"]})
+    assert [problem.rows for problem in problems(train)] == [(0, 2)]
+
+
+def test_every_unreadable_label_is_found():
+    bad = [3, 2047, 2048, *range(3000, 3012)]
+    tags = [["O"] if row in bad else ["O", "B-x"] for row in range(4000)]
+    found = problems(Dataset.from_dict({"tokens": [["a", str(row)] for row in range(4000)], "tags": tags}))
+    assert [row for problem in found for row in problem.rows] == bad
+    assert all(problem.is_error for problem in found)
+
+
+def test_warnings_about_labels_and_texts():
+    train = table([*map(str, range(21)), " "], "x" * 20 + "yy")
+    empty, skew, unseen = problems(train, validation=table("pqr", "xzz"))
+    assert (empty.rows, unseen.rows, "class_weights" in skew.message) == ((21,), (1, 2), True)
+    assert "'z' is no training label" in unseen.message
+    assert len(problems(train, Task("t", class_weights="balanced"))) == 1
+
+
+def test_errors_are_raised_together_and_warnings_logged(caplog):
+    found = problems(
+        table("aabc", "xyxy"),
+        validation=Dataset.from_dict({"body": ["a"]}),
+        test=table(["x" * 5_000_001], "x"),
+        trusted=table("a", [None]),
+    )
+    with pytest.raises(UserError, match=r"(?s)4 problems.*`text`.*`label`.*5,000,000 characters.*no row has a label"):
+        enforce(found)
+    assert "conflicting labels" in caplog.text
