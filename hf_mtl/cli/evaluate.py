@@ -19,6 +19,7 @@ def run(args: argparse.Namespace) -> None:
 
     table = read_table(args.file)
     with library_messages():
+        from ..checks import check_data, enforce
         from ..modeling.inference import pipeline
 
         pipe = pipeline(args.run, device=args.device, batch_size=args.batch_size)
@@ -27,6 +28,7 @@ def run(args: argparse.Namespace) -> None:
             raise UserError(
                 f"{args.run} has several tasks. Choose one with --task: {', '.join(t.name for t in tasks)}."
             )
+        enforce(check_data(tasks, {}, test={tasks[0].name: table}))
         scores = pipe.evaluate(table, tasks[0].name)
     finite = {metric: value if math.isfinite(value) else None for metric, value in scores.items()}  # JSON has no NaN
     print(json.dumps({f"eval_{tasks[0].name}_{metric}": value for metric, value in finite.items()} | finite, indent=2))

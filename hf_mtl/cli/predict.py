@@ -1,7 +1,7 @@
 """Copy a file with each task's prediction and score added to every row."""
 
 import argparse
-from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,8 +10,7 @@ from .console import library_messages
 from .saved_run import add_inference_arguments
 
 if TYPE_CHECKING:
-    from datasets import Dataset
-
+    from ..data.reading import Batch
     from ..modeling.inference import Pipeline
     from ..tasks import Task
 
@@ -32,45 +31,57 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..data.reading import read_table
     from ..data.writing import check_output, write_table
 
     check_output(args.output, [args.file])
-    table = read_table(args.file, keep_blank_rows=True)
+    from ..data.reading import read_batches
+
+    batches = read_batches(args.file, ROWS_PER_WRITE)
+    first = next(batches)
     with library_messages():
         from ..modeling.inference import pipeline
 
         pipe = pipeline(args.run, device=args.device, batch_size=args.batch_size)
         tasks = [pipe.model.task(name) for name in dict.fromkeys(args.task)] if args.task else pipe.tasks
-        names = _answerable(tasks, table, all_required=bool(args.task))
-        for column in (f"{name}_{added}" for name in names for added in _ADDED):
-            if column in table.column_names:
+        inputs = _inputs(tasks, list(first), args.file, all_required=bool(args.task))
+        for column in (f"{name}_{added}" for name in inputs for added in _ADDED):
+            if column in first:
                 raise UserError(
                     f"{args.file} already has a column {column!r}. Rename it, or choose other tasks with --task."
                 )
-        write_table(args.output, _answered(pipe, table, names), inputs=[args.file])
-    print(f"Wrote {table.num_rows:,} rows to {args.output}, with predictions for {', '.join(names)}")
+        answered = (_answered(pipe, batch, inputs) for batch in chain([first], batches))
+        rows = write_table(args.output, answered, inputs=[args.file])
+    print(f"Wrote {rows:,} rows to {args.output}, with predictions for {', '.join(inputs)}")
 
 
-def _answerable(tasks: "list[Task]", table: "Dataset", all_required: bool) -> list[str]:
-    """The names of the tasks whose input columns the table has."""
+def _inputs(tasks: "list[Task]", columns: list[str], file: Path, all_required: bool) -> dict[str, list[str]]:
+    """The input columns of each task that the file has them for."""
     from ..tasks import input_columns
 
-    names, problems = [], []
+    inputs, problems = {}, []
     for task in tasks:
         try:
-            input_columns(task, table.column_names)
-            names.append(task.name)
+            inputs[task.name] = input_columns(task, columns)
         except UserError as error:
             problems.append(str(error))
-    if problems and (all_required or not names):
-        raise UserError(f"{table.info.description}: {' '.join(problems)}")
-    return names
+    if problems and (all_required or not inputs):
+        raise UserError(f"{file}: {' '.join(problems)}")
+    return inputs
 
 
-def _answered(pipe: "Pipeline", table: "Dataset", names: list[str]) -> Iterator[dict[str, list[Any]]]:
-    for batch in table.with_format(None).iter(ROWS_PER_WRITE):
-        answers = pipe.predict(batch, names)
-        yield batch | {
-            f"{name}_{added}": values for name in names for added, values in zip(_ADDED, answers[name], strict=True)
-        }
+def _answered(pipe: "Pipeline", batch: "Batch", inputs: dict[str, list[str]]) -> "Batch":
+    needed = {column for columns in inputs.values() for column in columns}
+    table = batch if "input_ids" in needed else {column: _of_one_type(batch[column]) for column in sorted(needed)}
+    answers = pipe.predict(table, list(inputs))
+    return batch | {
+        f"{name}_{added}": values for name in inputs for added, values in zip(_ADDED, answers[name], strict=True)
+    }
+
+
+def _of_one_type(cells: list[Any]) -> list[Any]:
+    """JSON lets a number stand among texts, and a text among lists of words."""
+    from ..tasks import words
+
+    if any(isinstance(cell, list) for cell in cells):
+        return list(map(words, cells))
+    return [None if cell is None else str(cell) for cell in cells]

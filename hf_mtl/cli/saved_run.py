@@ -11,7 +11,7 @@ def add_run_argument(parser: argparse.ArgumentParser) -> None:
 def add_inference_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_argument(parser)
     parser.add_argument(
-        "file", type=Path, metavar="FILE", help="CSV, TSV, JSON Lines, JSON, Parquet or a saved dataset"
+        "file", type=Path, metavar="FILE", help="CSV, TSV, JSON, Parquet, Excel, CoNLL or a saved dataset"
     )
     parser.add_argument("--device", help="such as cpu or cuda:0 (default: an accelerator, if there is one)")
     parser.add_argument("--batch_size", type=_positive, metavar="ROWS", help="rows per forward pass")

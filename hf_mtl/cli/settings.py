@@ -26,7 +26,7 @@ def accept_settings(parser: argparse.ArgumentParser, argv: Sequence[str]) -> Non
 
 
 def given_settings(args: argparse.Namespace) -> dict[str, Any]:
-    from ..recipe import parse_yaml
+    from ..recipe.yaml_files import parse_yaml
 
     texts = {key.removeprefix(_PREFIX): text for key, text in vars(args).items() if key.startswith(_PREFIX)}
     # Numbers stay text until the field's type is known, so that `--run_name 007` keeps its zeros.

@@ -2,69 +2,22 @@
 
 import argparse
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
-from ..errors import UserError
 from .console import library_messages
-from .settings import given_settings
+from .recipes import add_recipe_arguments, given_recipe
 
-if TYPE_CHECKING:
-    from ..recipe import Recipe
-
-_FILE_FLAGS = {
-    "validation": "data to score during and after training",
-    "test": "data to score once, at the end",
-    "trusted": "a few checked rows of a task whose training labels are noisy",
-}
-_TASK_FLAGS = {
-    "text": "the column of texts or words",
-    "text_pair": "the column of second texts",
-    "label": "the column of labels",
-    "kind": "classification, multi_label, regression or token_classification",
-}
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "inputs", nargs="+", metavar="INPUT", help="a YAML recipe, `quickstart`, or data files, each of which is a task"
-    )
-    files = parser.add_argument_group("with data files: other splits, one file per training file, in order")
-    for name, meaning in _FILE_FLAGS.items():
-        files.add_argument(f"--{name}", nargs="+", action="extend", metavar="FILE", help=meaning)
-    columns = parser.add_argument_group("with data files: how to read them (inferred if left out)")
-    for name, meaning in _TASK_FLAGS.items():
-        columns.add_argument(f"--{name}", metavar="NAME", help=meaning)
-    parser.add_argument_group(
-        "settings",
-        "--model_name_or_path, and every field of MultiTaskConfig and TrainingArguments, override the recipe. "
-        "For example: --output_dir out --learning_rate 5e-5 --max_steps 500 --sampler exp3 "
-        "--gradient_method '{name: metabalance, relax: 0.7}' --resume_from_checkpoint true --overwrite_output_dir",
-    )
+add_arguments = add_recipe_arguments
 
 
 def run(args: argparse.Namespace) -> None:
-    from .. import recipe
-
-    plan = _recipe(args).override(**given_settings(args))
+    plan = given_recipe(args)
     with library_messages():
+        from .. import recipe
+
         trainer, metrics = recipe.run(plan)
     if trainer.is_world_process_zero():
         print(score_table([task.name for task in trainer.tasks], metrics))
         print(f"Saved to {trainer.args.output_dir}")
-
-
-def _recipe(args: argparse.Namespace) -> "Recipe":
-    from ..recipe import Recipe
-
-    options = {name: getattr(args, name) for name in (*_FILE_FLAGS, *_TASK_FLAGS) if getattr(args, name) is not None}
-    if not any(name == "quickstart" or name.lower().endswith((".yaml", ".yml")) for name in args.inputs):
-        return Recipe.from_files(args.inputs, **options)
-    if len(args.inputs) > 1:
-        raise UserError("Give either one recipe or data files. To add data to a recipe, list it under `tasks:`.")
-    if options:
-        name = next(iter(options))
-        raise UserError(f"--{name} goes with data files. With a recipe, set `{name}:` on the task it belongs to.")
-    return Recipe.load(args.inputs[0])
 
 
 def score_table(tasks: Sequence[str], metrics: Mapping[str, float]) -> str:

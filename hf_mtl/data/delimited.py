@@ -1,100 +1,108 @@
-"""CSV and TSV text to columns of strings, each cell as written."""
+"""CSV and TSV files to rows of strings, each cell as written."""
 
 import csv
-import io
 import re
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
 
 from ..errors import UserError
+from ..limits import CELL_TOO_LONG, MAX_CELL
+from .files import text_lines
 from .formulas import restore
+from .grid import SAMPLE_ROWS, FileRows, header_below_title, under_header
 
+_SEPARATORS = ("\t", ";", ",", "|")
 _QUOTED_TSV_CELL = re.compile(r'(?<![^\t\r\n])"(?:[^"]++|"")*+"(?![^\t\r\n])')
-_TITLE_HINT = "If a title or note stands above the column names, delete it."
 
 
-def parse_delimited(text: str, where: str, usual_separator: str) -> dict[str, list[str | None]]:
-    """Columns by name, with None for an empty cell. `usual_separator` is the one that the file's name suggests."""
-    text = re.sub(r"\Asep=.(?=[\r\n])", "", text)  # a hint for Excel; its line stays, to keep the line numbers
-    rows = _rows(text, where, _separator(text, usual_separator))
-    header_line, header = next(((line, row) for line, row in rows if not _is_blank(row)), (0, []))
-    names = [restore(cell) if cell.strip() else "" for cell in header]
-    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise UserError(
-            f"{where}, line {header_line}: two columns are named {repeated[0]!r}. "
-            "The first row must give each column a name of its own."
-        )
-
-    columns: list[list[str | None]] = [[] for _ in names]
-    for line, row in rows:
-        if len(row) != len(names):
-            if _is_blank(row) and len(names) > 1:
-                continue
-            if not _is_blank(row[len(names) :]) or 0 < len(row) < len(names):
-                raise UserError(
-                    f"{where}, line {line}: {len(row)} cells, but the header on line {header_line} has {len(names)}. "
-                    "Give each row one cell per column, with double quotes around a text that holds the separator "
-                    f"or a line break. {_TITLE_HINT}"
-                )
-        elif row == header and len(names) > 1:
-            raise UserError(f"{where}, line {line}: the column names appear again. Delete this line.")
-        for column, cell in zip(columns, row or [""], strict=False):
-            column.append(restore(cell) or None)
-
-    table = {}
-    for position, (name, column) in enumerate(zip(names, columns, strict=True)):
-        if not name and not any(column):
-            continue
-        if not name and position > 0:  # pandas leaves the first column, its index, unnamed
-            raise UserError(f"{where}, line {header_line}: column {position + 1} has no name. Name it. {_TITLE_HINT}")
-        table[name] = column
-    return table
-
-
-def _is_blank(row: list[str]) -> bool:
-    return not "".join(row).strip()
-
-
-def _separator(text: str, usual: str) -> str:
-    """The header decides: texts are full of commas and semicolons, and column names are not."""
-    header = re.search(r"[^\r\n]*", text.lstrip("\r\n "))
-    unquoted = re.sub(r'"[^"]*"', "", header[0] if header else "")
-    return usual if usual in unquoted else max([usual, "\t", ";", ",", "|"], key=unquoted.count)
-
-
-def _rows(text: str, where: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row, with the line on which it starts."""
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    literal_quotes = separator == "\t" and _quotes_are_text(text, where)
+def read_delimited(path: Path, usual_separator: str) -> FileRows:
+    """`usual_separator` is the one that the file's name suggests."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
+    skipped, separator = _layout(path, usual_separator)
+    literal_quotes = separator == "\t" and _quotes_are_text(path, skipped)
     reader = csv.reader(
-        io.StringIO(text, newline=""),
+        islice(text_lines(path), skipped, None),
         delimiter=separator,
         quoting=csv.QUOTE_NONE if literal_quotes else csv.QUOTE_MINIMAL,
         strict=True,
     )
-    line = 1
-    try:
-        for row in reader:
-            yield line, row
-            line = reader.line_num + 1
-    except csv.Error:
-        raise UserError(
-            f"{where}, line {line}: a cell opens with a double quote but does not end with one. "
-            'Put the whole text in double quotes, and write each quote inside it twice ("").'
-        ) from None
+
+    def rows() -> Iterator[tuple[int, list[str]]]:
+        line = skipped + 1
+        try:
+            for row in reader:
+                yield line, [restore(cell) for cell in row]
+                line = skipped + reader.line_num + 1
+        except csv.Error as error:
+            problem = (
+                "a cell opens with a double quote but does not end with one. "
+                'Put the whole text in double quotes, and write each quote inside it twice ("").'
+            )
+            if "field limit" in str(error):
+                problem = f"{CELL_TOO_LONG} If it opens with a double quote, check that it ends with one."
+            raise UserError(f"{path}, line {line}: {problem}") from None
+
+    return under_header(rows(), str(path), skipped + 1)
 
 
-def _quotes_are_text(text: str, where: str) -> bool:
+def _layout(path: Path, usual: str) -> tuple[int, str]:
+    """How many lines stand above the header, and the separator."""
+    lines = [line[:50_000] for line in islice(text_lines(path), SAMPLE_ROWS)]
+    hint = int(bool(lines and re.fullmatch(r"sep=.\s*", lines[0])))  # for Excel
+    lines = lines[hint:]
+    first = _separator(next((line for line in lines if line.strip()), ""), usual)
+    for separator in dict.fromkeys([first, usual, *_SEPARATORS]):
+        reader = csv.reader(lines, delimiter=separator)
+        sample = [(row, reader.line_num) for row in reader]
+        if place := header_below_title([row for row, _ in sample]):
+            skipped = sample[place - 1][1]
+            if _separator(lines[skipped], usual) == separator and (separator == first or len(sample[place][0]) > 1):
+                return hint + skipped, separator
+    return hint, first
+
+
+def _separator(header: str, usual: str) -> str:
+    """The header decides: texts are full of commas and semicolons, and column names are not."""
+    unquoted = re.sub(r'"[^"]*"', "", header)
+    return usual if usual in unquoted else max([usual, *_SEPARATORS], key=unquoted.count)
+
+
+def _quotes_are_text(path: Path, skipped: int) -> bool:
     """Whether a TSV file is unquoted, as GLUE's are. A program that quotes leaves no quote outside a quoted cell."""
-    if '"' in _QUOTED_TSV_CELL.sub("", text):
+    tab_counts: set[int] = set()
+    spanning: tuple[int, str] | None = None  # the first quoted cell that holds a tab
+    line = skipped + 1
+    try:
+        for record in _quoted_records(islice(text_lines(path), skipped, None)):
+            tab_counts.update(part.count("\t") for part in record if part.strip("\r\n"))
+            if '"' in (text := "".join(record)):
+                if '"' in _QUOTED_TSV_CELL.sub("", text):
+                    return True
+                cells = _QUOTED_TSV_CELL.findall(text)
+                spanning = spanning or next(((line, cell) for cell in cells if "\t" in cell), None)
+            line += len(record)
+    except csv.Error:
         return True
-    spanning = next((cell for cell in _QUOTED_TSV_CELL.finditer(text) if "\t" in cell[0]), None)
-    if spanning is None or len({line.count("\t") for line in re.split(r"[\r\n]+", text) if line}) > 1:
+    if spanning is None or len(tab_counts) > 1:
         return False
-    if "\n" not in spanning[0]:
+    if not re.search(r"[\r\n]", spanning[1]):
         return True
-    line = text.count("\n", 0, spanning.start()) + 1
     raise UserError(
-        f"{where}, line {line}: a double quote opens here and closes on a later line, so this may be one row or "
+        f"{path}, line {spanning[0]}: a double quote opens here and closes on a later line, so this may be one row or "
         "several. Save the file as CSV or JSON Lines."
     )
+
+
+def _quoted_records(lines: Iterable[str]) -> Iterator[list[str]]:
+    """The lines that make up each row, if the file is a quoted TSV file."""
+    record: list[str] = []
+
+    def noted() -> Iterator[str]:
+        for line in lines:
+            record.append(line)
+            yield line
+
+    for _ in csv.reader(noted(), delimiter="\t", strict=True):
+        yield record
+        record = []

@@ -1,11 +1,9 @@
 """The one way in for data: files, saved folders, Hub ids and Python objects become a `datasets.Dataset`."""
 
-import bz2
-import gzip
-import lzma
+import io
 import os
-import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,38 +13,53 @@ import pyarrow.parquet as pq
 from datasets import Dataset, DatasetDict, load_dataset, load_from_disk
 
 from ..errors import UserError, unknown
-from .delimited import parse_delimited
-from .records import from_records, parse_json, to_column
+from ..limits import CELL_TOO_LONG, MAX_CELL, MAX_COLUMNS
+from ..places import remember_lines, row_names
+from .conll import read_conll
+from .delimited import read_delimited
+from .files import COMPRESSIONS, JSON_LINES, SEPARATORS, Source, open_bytes, require_path, split_name
+from .grid import FileRows, is_blank
+from .records import from_records, read_json, to_column
 
-Source = str | os.PathLike[str] | Mapping[str, Any]
+Batch = dict[str, list[Any]]
 
-SEPARATORS = {".csv": ",", ".tsv": "\t"}
-JSON_LINES = (".jsonl", ".ndjson")
-_FORMATS = (*SEPARATORS, *JSON_LINES, ".json", ".parquet")
-_DECOMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
-    ".gz": gzip.decompress,
-    ".bz2": bz2.decompress,
-    ".xz": lzma.decompress,
-    ".zst": lambda data: pa.input_stream(pa.py_buffer(data), compression="zstd").read(),
-}
+_WORKBOOKS = (".xlsx", ".xlsm")
+_CONLL = (".conll", ".conllu", ".iob", ".iob2", ".bio")
+_FORMATS = (*SEPARATORS, *JSON_LINES, ".json", ".parquet", *_WORKBOOKS, *_CONLL)
 
 
 def read_table(source: Source, *, keep_blank_rows: bool = False) -> Dataset:
     """Read a file, a folder saved by `datasets`, or `{dataset, config, split}` from the Hub.
 
     Files are read afresh each time. `info.description` of the result names the source, for error messages.
-    Rows of a CSV or TSV file whose cells are all empty are dropped, unless `keep_blank_rows`.
+    Rows of a CSV or TSV file or a sheet whose cells are all empty are dropped, unless `keep_blank_rows`.
     """
     if isinstance(source, Mapping):
         dataset, where = _read_hub(source)
     else:
-        path, where = Path(source).expanduser(), os.fspath(source)
-        require_path(path)
-        dataset = _read_folder(path) if path.is_dir() else Dataset(_read_file(path, keep_blank_rows))
+        path, where = _existing(source), os.fspath(source)
+        dataset = _read_folder(path) if path.is_dir() else _read_file(path, keep_blank_rows)
     if not dataset.num_rows or not dataset.column_names:
-        raise UserError(f"{where} has no rows. It needs column names and at least one row of data.")
+        raise _no_rows(where)
     dataset.info.description = where
     return dataset
+
+
+def read_batches(source: Source, size: int = 4096) -> Iterator[Batch]:
+    """Every row, blank ones too, in order, as batches of columns that all have the same names.
+
+    Of a CSV, TSV, JSON Lines or Parquet file, only one batch at a time is in memory.
+    """
+    start = 0
+    for batch in _batches(source, size):
+        for cells in batch.values():
+            if long := [row for row, cell in enumerate(cells, start) if isinstance(cell, str) and len(cell) > MAX_CELL]:
+                raise UserError(f"{source}, {row_names(long)}: {CELL_TOO_LONG}")
+        if batch:
+            start += len(cells)
+            yield batch
+    if not start:
+        raise _no_rows(source)
 
 
 def as_dataset(data: Any) -> Dataset:
@@ -73,53 +86,77 @@ def as_dataset(data: Any) -> Dataset:
     )
 
 
-def require_path(path: Path) -> None:
-    if not os.path.exists(path):
-        raise UserError(f"{path} does not exist. Check the path.")
+def _existing(source: str | os.PathLike[str]) -> Path:
+    path = Path(source).expanduser()
+    require_path(path)
+    return path
 
 
-def split_name(path: Path) -> tuple[str, str]:
-    """A data file's stem and lower-case format extension, seen through its compression."""
-    if path.suffix.lower() in _DECOMPRESSORS:
-        path = path.with_suffix("")
-    return path.stem, path.suffix.lower()
+def _no_rows(where: object) -> UserError:
+    return UserError(f"{where} has no rows. It needs column names and at least one row of data.")
 
 
-def _read_file(path: Path, keep_blank_rows: bool) -> pa.Table:
-    _, extension = split_name(path)
+def _batches(source: Source, size: int) -> Iterator[Batch]:
+    if isinstance(source, Mapping) or (path := _existing(source)).is_dir():
+        yield from read_table(source).with_format(None).iter(size)
+    elif split_name(path)[1] == ".parquet":
+        yield from (batch.to_pydict() for batch in _parquet_batches(path, size))
+    else:
+        names, rows = _rows(path)
+        while batch := [cells for _, cells in islice(rows, size)]:
+            yield dict(zip(names, map(list, zip(*batch, strict=True)), strict=True))
+
+
+def _read_file(path: Path, keep_blank_rows: bool) -> Dataset:
+    extension = split_name(path)[1]
+    if extension == ".parquet":
+        batches = list(_parquet_batches(path, 65_536))
+        return Dataset(pa.Table.from_batches(batches) if batches else pa.table({}))
+    names, rows = _rows(path)
+    all_text = extension in (*SEPARATORS, *_WORKBOOKS)
+    lines: list[int] = []
+    columns: list[list[Any]] = [[] for _ in names]
+    for line, cells in rows:
+        if keep_blank_rows or not all_text or not is_blank(cells):
+            if line:
+                lines.append(line)
+            for column, cell in zip(columns, cells, strict=True):
+                column.append(cell)
+    arrays = [
+        pa.array(cells, pa.string()) if all_text else to_column(cells, name, str(path), lines)
+        for name, cells in zip(names, columns, strict=True)
+    ]
+    dataset = Dataset(pa.table(arrays, names=names))
+    if lines:
+        remember_lines(dataset, lines)
+    return dataset
+
+
+def _rows(path: Path) -> FileRows:
+    extension = split_name(path)[1]
     if extension not in _FORMATS:
         raise UserError(
             f"Cannot tell the format of {path} from its name. Save it as one of {', '.join(_FORMATS)}, "
-            f"which may be compressed ({', '.join(_DECOMPRESSORS)})."
+            f"which may be compressed ({', '.join(COMPRESSIONS)})."
         )
-    try:
-        data = _DECOMPRESSORS.get(path.suffix.lower(), bytes)(path.read_bytes())
-        if extension == ".parquet":
-            return pq.read_table(pa.BufferReader(data))
-    except (OSError, EOFError, ValueError, lzma.LZMAError, zlib.error, pa.ArrowException) as error:
-        raise UserError(
-            f"Cannot read {path}: {error}. Check that the file is readable, complete and what its name says."
-        ) from None
+    if extension in SEPARATORS:
+        rows = read_delimited(path, SEPARATORS[extension])
+    elif extension in _WORKBOOKS:
+        from .workbooks import read_workbook  # openpyxl is slow to import
 
-    text = _decode(data, path)
-    if extension not in SEPARATORS:
-        return parse_json(text, str(path), one_per_line=extension in JSON_LINES)
-    columns = parse_delimited(text, str(path), SEPARATORS[extension])
-    table = pa.table({name: pa.array(cells, pa.string()) for name, cells in columns.items()})
-    if keep_blank_rows:
-        return table
-    filled = [any(cell and not cell.isspace() for cell in row) for row in zip(*columns.values(), strict=True)]
-    return table.filter(pa.array(filled, pa.bool_()))
+        rows = read_workbook(path)
+    else:
+        rows = read_conll(path) if extension in _CONLL else read_json(path, one_per_line=extension in JSON_LINES)
+    if len(rows.names) > MAX_COLUMNS:
+        raise UserError(f"{path} has more than {MAX_COLUMNS:,} columns. Keep those that the tasks read.")
+    return rows
 
 
-def _decode(data: bytes, path: Path) -> str:
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UserError(
-            f'{path}, line {line}: the text is not UTF-8. Save the file as UTF-8 (in Excel, "CSV UTF-8").'
-        ) from None
+def _parquet_batches(path: Path, size: int) -> Iterator[pa.RecordBatch]:
+    with open_bytes(path, pa.ArrowException) as file:
+        seekable = io.BytesIO(file.read()) if path.suffix.lower() in COMPRESSIONS else file
+        # Without a buffer size, Arrow loads a whole row group, which may be the whole file.
+        yield from pq.ParquetFile(seekable, buffer_size=1 << 20, pre_buffer=False).iter_batches(size, use_threads=False)
 
 
 def _read_folder(path: Path) -> Dataset:

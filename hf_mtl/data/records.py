@@ -2,36 +2,53 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from ..errors import UserError
+from ..limits import MAX_COLUMNS
+from ..places import row_names
+from .files import text_lines
+from .grid import FileRows
 
 _NEXT_VALUE = re.compile(r"[^ \t\r\n]")
 _UNCONVERTIBLE = (pa.ArrowException, OverflowError, UnicodeEncodeError)
 
 
-def parse_json(text: str, where: str, *, one_per_line: bool) -> pa.Table:
-    """A table from one object per line, or from a document that holds a list of rows or a mapping of columns."""
-    numbered = list(_values(text, where))
-    values = [value for _, value in numbered]
-    if len(values) == 1 and not (one_per_line and isinstance(values[0], dict)):
-        return from_records(_document_rows(values[0], where), where)
-    return from_records(values, where, [line for line, _ in numbered])
+def read_json(path: Path, *, one_per_line: bool) -> FileRows:
+    """One object per line, or a document with a list of rows or a mapping of columns, whose rows all have line 0."""
+    values = _values(path)
+    first = list(islice(values, 2))
+    if len(first) == 1 and not (one_per_line and isinstance(first[0][1], dict)):
+        records = _document_rows(first[0][1], str(path))
+        names = _keys(((0, record) for record in records), str(path))
+        return FileRows(names, ((0, [record.get(name) for name in names]) for record in records))
+    names = _keys(chain(first, values), str(path))  # any line may bring a new key, so the file is read twice
+    return FileRows(names, ((line, [record.get(name) for name in names]) for line, record in _values(path)))
 
 
-def from_records(records: Sequence[Any], where: str, lines: Sequence[int] | None = None) -> pa.Table:
+def from_records(records: Sequence[Any], where: str) -> pa.Table:
     """A table over the keys of all records. A missing key is a blank cell."""
-    for index, record in enumerate(records):
+    names = _keys(((0, record) for record in records), where)
+    return pa.table({str(name): to_column([row.get(name) for row in records], name, where) for name in names})
+
+
+def _keys(records: Iterable[tuple[int, Any]], where: str) -> list[Any]:
+    keys: dict[Any, Any] = {}
+    for row, (line, record) in enumerate(records):
         if not isinstance(record, Mapping):
             raise UserError(
-                f"{where}, {_place(index, lines)}: found {record!r:.60} instead of a row. "
+                f"{where}, {row_names([row], [line] if line else None)}: found {record!r:.60} instead of a row. "
                 'Write each row as an object, such as {"text": "…", "label": "…"}.'
             )
-    names = dict.fromkeys(name for record in records for name in record)
-    return pa.table({str(name): to_column([row.get(name) for row in records], name, where, lines) for name in names})
+        keys.update(record)
+        if len(keys) > MAX_COLUMNS:
+            raise UserError(f"{where} has more than {MAX_COLUMNS:,} different keys. Give every row the same keys.")
+    return list(keys)
 
 
 def to_column(cells: list[Any], name: str, where: str, lines: Sequence[int] | None = None) -> pa.Array:
@@ -45,8 +62,9 @@ def to_column(cells: list[Any], name: str, where: str, lines: Sequence[int] | No
     except _UNCONVERTIBLE:
         index = _first_misfit(cells)
     earlier = next((f" after {cell!r:.60}" for cell in cells[:index] if cell is not None), "")
+    place = row_names([index], [lines[index]] if lines else None)
     raise UserError(
-        f"{where}, {_place(index, lines)}: column {name!r} cannot hold {cells[index]!r:.60}{earlier}. Its values "
+        f"{where}, {place}: column {name!r} cannot hold {cells[index]!r:.60}{earlier}. Its values "
         "must all be of one type: valid text, numbers of at most 64 bits, true/false, or lists of one of these. "
         "Put every text in quotes, and write a blank as null."
     )
@@ -72,27 +90,36 @@ def _first_misfit(cells: list[Any]) -> int:
     return fits
 
 
-def _place(index: int, lines: Sequence[int] | None) -> str:
-    return f"line {lines[index]}" if lines else f"row {index + 1}"
+def _values(path: Path) -> Iterator[tuple[int, Any]]:
+    """Each top-level JSON value, with the line on which it starts. While each fills one line, memory stays flat."""
+    lines = text_lines(path)
+    for line, text in enumerate(lines, 1):
+        if not text.isspace():
+            try:
+                value = json.loads(text)
+            except (RecursionError, ValueError):
+                yield from _spread_values(text + "".join(lines), line, path)
+            else:
+                yield line, value
 
 
-def _values(text: str, where: str) -> Iterator[tuple[int, Any]]:
-    """Each top-level JSON value, with the line on which it starts."""
+def _spread_values(text: str, first_line: int, path: Path) -> Iterator[tuple[int, Any]]:
     decoder = json.JSONDecoder()
-    line, start, end = 1, 0, 0
+    line, start, end = first_line, 0, 0
     while found := _NEXT_VALUE.search(text, end):
         line += text.count("\n", start, found.start())
         start = found.start()
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            began = f" in the value that starts on line {line}" if error.lineno != line else ""
+            faulty = first_line + error.lineno - 1
+            began = f" in the value that starts on line {line}" if faulty != line else ""
             raise UserError(
-                f"{where}, line {error.lineno}, character {error.colno}: invalid JSON{began} ({error.msg}). "
+                f"{path}, line {faulty}, character {error.colno}: invalid JSON{began} ({error.msg}). "
                 "Correct or delete it."
             ) from None
         except (RecursionError, ValueError):
-            raise UserError(f"{where}, line {line}: a value is nested too deeply or too long. Delete it.") from None
+            raise UserError(f"{path}, line {line}: a value is nested too deeply or too long. Delete it.") from None
         yield line, value
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ..errors import UserError
+from .files import JSON_LINES, SEPARATORS
 from .formulas import protect
-from .reading import JSON_LINES, SEPARATORS
 
 Batches = Iterable[dict[str, list[Any]]]
 
@@ -36,8 +36,8 @@ def check_folder(folder: str | Path) -> None:
         raise UserError(f"Cannot write to {folder}: {nearest} is not a writable folder. Choose another place.")
 
 
-def write_table(path: str | Path, batches: Batches, *, inputs: Sequence[str | Path]) -> None:
-    """Write batches of columns, all with the same names, in the format that `path` ends with."""
+def write_table(path: str | Path, batches: Batches, *, inputs: Sequence[str | Path]) -> int:
+    """Write batches of columns, all with the same names, in the format that `path` ends with. Returns the row count."""
     check_output(path, inputs)
     separator = SEPARATORS.get(Path(path).suffix.lower())
     path = Path(path).resolve()
@@ -45,29 +45,34 @@ def write_table(path: str | Path, batches: Batches, *, inputs: Sequence[str | Pa
     draft = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with draft.open("x", encoding="utf-8", newline="") as file:
-            if separator:
-                _write_delimited(file, batches, separator)
-            else:
-                _write_json_lines(file, batches)
+            rows = _write_delimited(file, batches, separator) if separator else _write_json_lines(file, batches)
         draft.replace(path)
+    except UnicodeEncodeError as error:  # JSON can spell a lone surrogate
+        raise UserError(f"The text {error.object!r:.80} holds half a character. Correct it in the input.") from None
     finally:
         draft.unlink(missing_ok=True)
+    return rows
 
 
-def _write_delimited(file: TextIO, batches: Batches, separator: str) -> None:
+def _write_delimited(file: TextIO, batches: Batches, separator: str) -> int:
     writer = csv.writer(file, delimiter=separator)
-    names = None
+    names, rows = None, 0
     for batch in batches:
         if names is None:
             names = list(batch)
             writer.writerow(map(_cell, names))
         writer.writerows(zip(*(map(_cell, batch[name]) for name in names), strict=True))
+        rows += len(batch[names[0]])
+    return rows
 
 
-def _write_json_lines(file: TextIO, batches: Batches) -> None:
+def _write_json_lines(file: TextIO, batches: Batches) -> int:
+    rows = 0
     for batch in batches:
         for row in zip(*batch.values(), strict=True):
             file.write(_json(dict(zip(batch, map(_without_nan, row), strict=True))) + "\n")
+            rows += 1
+    return rows
 
 
 def _cell(value: Any) -> str:

@@ -5,7 +5,7 @@ from .cells import words
 from .columns import input_columns, label_cells, label_column
 from .kinds import KINDS
 from .labels import unknown_labels
-from .resolve import describe, resolve_task
+from .resolve import describe, infer_task, resolve_task
 from .scoring import headline, load_metrics, score
 from .task import Task, check_names, task_name
 
@@ -18,6 +18,7 @@ __all__ = [
     "check_names",
     "describe",
     "headline",
+    "infer_task",
     "input_columns",
     "label_cells",
     "label_column",

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 _WHOLE = re.compile(r"(-?(?:0|[1-9]\d*))[.,]0{1,2}")  # not three zeros: "1,000" may be a thousand
+_EXPONENT = re.compile(r"-?\d(?:\.\d+)?[eE]\+0\d")  # as NumPy and spreadsheets write any number
+_GROUPED = re.compile(r"[+-]?\d{1,3}([.,' ])\d{3}(?:\1\d{3})*(?!\1)[.,]\d+")  # the fraction shows which mark is which
 _NUMBER = re.compile(r"[+-]?(?:\d++(?:[.,]\d*+)?|[.,]\d++)(?:[eE][+-]?\d++)?")
 _SAME_LABEL = {"false": "0", "true": "1", "+1": "1"}
 _LIST_ITEM = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++\.?+\d*+|True|False|None"""
@@ -26,18 +28,24 @@ def is_blank(cell: Any) -> bool:
 def label_name(label: Any) -> str:
     """A label as text: as written, but trimmed, and with 1.0 as "1"."""
     name = str(label).lower() if isinstance(label, bool) else str(label).strip()
+    if _EXPONENT.fullmatch(name):
+        name = str(float(name))
     return whole[1] if (whole := _WHOLE.fullmatch(name)) else name
 
 
 def label_key(label: Any) -> str:
-    """What the spellings of one label share. Case and spacing are ignored, and true, 1 and 1.0 agree."""
-    key = " ".join(unicodedata.normalize("NFC", label_name(label)).casefold().split())
+    """What the spellings of one label share. Case, spacing and width are ignored, and true, 1 and 1.0 agree."""
+    key = " ".join(unicodedata.normalize("NFKC", label_name(label)).casefold().split())
     return _SAME_LABEL.get(key, key)
 
 
 def number(cell: Any) -> float | None:
     """The finite number in a cell, or None. A comma is a decimal mark."""
     text = str(int(cell) if isinstance(cell, bool) else cell).strip()
+    if not text.isascii():
+        text = re.sub("[\u00a0\u202f]", " ", text).replace("−", "-").replace("．", ".")
+    if grouped := _GROUPED.fullmatch(text):
+        text = text.replace(grouped[1], "")
     if not _NUMBER.fullmatch(text):
         return None
     value = float(text.replace(",", "."))

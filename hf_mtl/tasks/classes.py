@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..errors import unknown
+from ..limits import MAX_CLASSES
 from .base import BLANK
 from .cells import is_blank, label_key, label_name, number
 from .labels import UNLABELLED, LabelIndex
@@ -16,7 +17,6 @@ from .scan import LabelColumn
 if TYPE_CHECKING:
     from .task import Task
 
-MAX_CLASSES = 10_000  # when inferred; `labels` may list more
 TOKEN_IDS = "input_ids"  # the text column of a dataset that is already tokenised
 
 
@@ -35,13 +35,12 @@ def learn_classes(task: "Task", column: LabelColumn) -> tuple["Task", np.ndarray
 
     index = LabelIndex(task)
     totals = np.zeros(index.classes)
+    if strange := [label_name(label) for label in counts if index.is_unknown(label)]:
+        place = column.find(lambda cell: any(map(index.is_unknown, task.spec.cell_labels(task, cell))))
+        raise task.error(
+            f"{place}: {', '.join(map(repr, strange[:10])):.300} is not in `labels`. Correct the row or add the label."
+        )
     for label, count in counts.items():
-        if index.is_unknown(label):
-            row = column.first_row(lambda cell: any(map(index.is_unknown, task.spec.cell_labels(task, cell))))
-            raise task.error(
-                f"row {row} of column {column.name!r} has the label {label_name(label)!r}, which is not in `labels`. "
-                "Correct the row or add the label."
-            )
         if index[label] != BLANK:
             totals[index[label]] += count
     if not totals.any():

@@ -3,8 +3,9 @@
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
+from ..limits import MAX_CLASSES
 from .cells import as_list, label_key, number, words
-from .classes import MAX_CLASSES, TOKEN_IDS
+from .classes import TOKEN_IDS
 from .columns import column_key
 from .entities import marks_entities
 from .infer_columns import SCORE_COLUMNS, WORD_COLUMNS

@@ -70,7 +70,7 @@ class MultiLabel(TaskKind):
             items = cell if isinstance(cell, list) else listed_labels(cell)
             bits = items if items.count(0) + items.count(1) == len(items) else _bits(items)
             if bits is None or len(bits) != len(counts):
-                raise task.error(f"row {row} of column {column.name!r} must hold {len(counts)} zeros and ones.")
+                raise task.error(f"{column.place(row)}: the label must hold {len(counts)} zeros and ones.")
             counts += bits
         return counts
 

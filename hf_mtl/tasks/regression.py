@@ -20,13 +20,17 @@ _THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2}([.,])\d{3}\s*")
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-def _value(cell: Any, row: int) -> float:
+def _is_no_score(cell: Any) -> bool:
+    value = cell if isinstance(cell, float) else number(cell)
+    return value is None or not abs(value) < _LARGEST
+
+
+def _value(cell: Any, row: int) -> Any:
     if is_blank(cell):
         return np.nan
-    value = cell if isinstance(cell, float) else number(cell)
-    if value is None or not abs(value) < _LARGEST:
+    if _is_no_score(cell):
         raise BadCell(row, f"the label {cell!r:.60} is not a number; correct it, or leave it blank")
-    return value
+    return cell if isinstance(cell, float) else number(cell)
 
 
 class Regression(TaskKind):
@@ -44,8 +48,7 @@ class Regression(TaskKind):
             try:
                 value = _value(cell, 0)
             except BadCell as error:
-                row = column.first_row(cell.__eq__)
-                raise task.error(f"row {row} of column {column.name!r}: {error}.") from None
+                raise task.error(f"{column.find(_is_no_score)}: {error}.") from None
             if len(values) < 2:
                 values.add(value)
         if len(values) < 2:
@@ -62,12 +65,12 @@ class Regression(TaskKind):
                 return
             if match := _THOUSANDS.fullmatch(cell):
                 doubtful.setdefault(match[1], cell)
-            elif "," in cell:
+            elif cell.rfind(",") > cell.rfind("."):
                 decimal_comma = True
         if cell := doubtful.get("." if decimal_comma else ","):
             raise task.error(
-                f"row {column.first_row(cell.__eq__)} of column {column.name!r} holds {cell!r}, which may be thousands "
-                "or a fraction. Write the numbers with a decimal point and no thousands separator."
+                f"{column.find(cell.__eq__)}: {cell!r} may be thousands or a fraction. "
+                "Write the numbers with a decimal point and no thousands separator."
             )
 
     def head_config(self, task: "Task") -> dict[str, Any]:

@@ -18,6 +18,12 @@ if TYPE_CHECKING:
 
 def resolve_task(task: Task, dataset: "Dataset") -> Task:
     """A copy of the task with its kind, columns, labels and class weights settled. Raises `UserError`."""
+    task = infer_task(task, dataset)
+    return task.spec.resolve(task, LabelColumn(dataset, str(task.label)))
+
+
+def infer_task(task: Task, dataset: "Dataset") -> Task:
+    """The first half of `resolve_task`: a copy of the task with its kind and columns settled."""
     if len(dataset) == 0:
         raise task.error("the training data has no rows. Add some, or remove the task.")
     given = [key for key in ("text", "text_pair", "label") if getattr(task, key)]
@@ -40,14 +46,14 @@ def resolve_task(task: Task, dataset: "Dataset") -> Task:
     if task.text_pair is None and not task.spec.per_word:
         task.text_pair = infer_pair(task, dataset)
     _check_inputs(task, dataset)
-    return task.spec.resolve(task, column)
+    return task
 
 
 def _refuse_nested_labels(task: Task, column: LabelColumn) -> None:
     for row, cell in column.sample.items():
         if isinstance(cell, dict) or any(isinstance(item, list | dict) for item in as_list(cell) or ()):
             raise task.error(
-                f"row {row} of column {column.name!r} holds a nested value. "
+                f"{column.place(row)}: the label is a nested value. "
                 "Set `label` to a column of names, numbers or flat lists."
             )
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..places import rows_in
 from .cells import is_blank
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ class LabelColumn:
 
     def __init__(self, dataset: "Dataset", name: str) -> None:
         self.name = name
+        self._dataset = dataset
         self._rows = dataset.select_columns([name]).with_format("arrow")
         self.type = dataset.data.schema.field(name).type
         feature = dataset.features[name]
@@ -82,5 +84,10 @@ class LabelColumn:
             return sum(len(batch) - batch.null_count for batch in self._batches())
         return sum(count for _, count in self.distinct())
 
-    def first_row(self, matches: Callable[[Any], bool]) -> int:
-        return next(row for row, cell in self.labelled() if matches(cell))
+    def place(self, *rows: int) -> str:
+        """These rows of the column, for a message."""
+        return f"column {self.name!r}, {rows_in(self._dataset, rows)}"
+
+    def find(self, matches: Callable[[Any], bool]) -> str:
+        """The place of every labelled cell that matches."""
+        return self.place(*(row for row, cell in self.labelled() if matches(cell)))

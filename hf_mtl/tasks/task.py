@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, TypeAdapter, ValidationError
 
 from ..errors import UserError, unknown
+from ..limits import MAX_TASKS, TOO_MANY_TASKS
 from .base import TaskKind
 from .cells import label_name
 from .kinds import KINDS
@@ -150,10 +151,12 @@ def task_name(file_stem: str) -> str:
 
 
 def check_names(tasks: Iterable[Task]) -> None:
-    """Refuse names that would share an export folder on a file system that ignores case."""
+    """Refuse names that would share an export folder on a file system that ignores case, and too many tasks."""
     seen: dict[str, str] = {}
     for task in tasks:
         key = task.name.casefold()
         if key in seen:
             raise UserError(f"Two tasks are named {seen[key]!r} and {task.name!r}. Rename one; case is ignored.")
         seen[key] = task.name
+        if len(seen) > MAX_TASKS:
+            raise UserError(TOO_MANY_TASKS)

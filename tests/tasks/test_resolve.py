@@ -313,3 +313,16 @@ def test_custom_kind_gets_its_columns():
 
     task = resolve_task(Task("t", kind=Spans()), table([{"start": 1}, {"start": 2}]))
     assert (task.text, task.label, task.labels) == ("text", "label", None)
+
+
+def test_numbers_as_spreadsheets_write_them():
+    cells = ["1,250.5", "1.250,5", "1\u202f250,5", "1'250.5", "−2.5", "３．５"]
+    dataset = table(cells)
+    assert targets(resolve_task(Task("t"), dataset), dataset).ravel().tolist() == [1250.5] * 4 + [-2.5, 3.5]
+    with pytest.raises(UserError, match="thousands"):
+        resolve_task(Task("t"), table(["1,250.5", "2,500"]))
+
+
+def test_labels_in_exponent_form_or_full_width():
+    assert resolve_task(Task("t"), table(["0", "0e+00", "０", "1.000000e+00"])).labels == ["0", "1"]
+    assert resolve_task(Task("t"), table(["1e3", "1000", "pos", "ｐｏｓ"])).labels == ["1000", "1e3", "pos"]

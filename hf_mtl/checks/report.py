@@ -1,0 +1,86 @@
+"""What `hf-mtl check` shows: each task's data in figures, and the problems."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+
+from ..data.tokenizing import tokenize
+from ..places import source_name
+from ..tasks import Task, describe
+from .problems import Problem
+from .scan import Labels
+
+_SAMPLE_ROWS = 20_000
+_SHOWN_LABELS = 20
+
+
+@dataclass
+class SplitSummary:
+    """One task's rows in one file. `too_long` is the share beyond `max_length`, if there was a tokenizer to tell."""
+
+    source: str
+    rows: int
+    blank_labels: int
+    label_counts: dict[str, int]
+    too_long: float | None = None
+
+
+def summarize(task: Task, dataset: Dataset, tokenizer: Any = None) -> SplitSummary:
+    labels = Labels(task, dataset)
+    summary = SplitSummary(source_name(dataset), len(dataset), int((~labels.labelled).sum()), labels.counts)
+    if tokenizer is not None and task.max_length:
+        if len(dataset) > _SAMPLE_ROWS:
+            rows = np.random.default_rng(0).choice(len(dataset), _SAMPLE_ROWS, replace=False)
+            dataset = dataset.select(np.sort(rows), keep_in_memory=True)
+        table = tokenize(dataset, [replace(task, max_length=task.max_length + 1)], tokenizer, with_labels=False)
+        summary.too_long = float(np.mean(table.sizes("input_ids") > task.max_length))
+    return summary
+
+
+@dataclass
+class Report:
+    """`splits[task][split]` describes the files as given, and `held_out[task]` counts training rows set aside."""
+
+    tasks: list[Task]
+    splits: dict[str, dict[str, SplitSummary]]
+    problems: list[Problem]
+    held_out: dict[str, int] = field(default_factory=dict)
+    steps: int | None = None
+    steps_per_epoch: int | None = None
+
+    @property
+    def errors(self) -> list[Problem]:
+        return [problem for problem in self.problems if problem.is_error]
+
+    def __str__(self) -> str:
+        lines = [line for task in self.tasks for line in (*self._task_lines(task), "")]
+        if self.steps is not None:
+            lines.append(f"Expected steps: {self.steps:,} ({self.steps_per_epoch:,} an epoch)")
+        lines += [f"warning: {problem}" for problem in self.problems if not problem.is_error]
+        return "\n".join([*lines, f"Errors: {len(self.errors)}. Warnings: {len(self.problems) - len(self.errors)}."])
+
+    def _task_lines(self, task: Task) -> Iterator[str]:
+        splits = self.splits[task.name]
+        cut = "split in windows" if task.spec.per_word else "truncated"
+        table = [
+            ["", *splits],
+            ["rows", *(f"{split.rows:,}" for split in splits.values())],
+            ["blank labels", *(f"{split.blank_labels:,}" for split in splits.values())],
+        ]
+        if all(split.too_long is not None for split in splits.values()):
+            table.append([f"{cut} at {task.max_length} tokens", *(f"{s.too_long:.1%}" for s in splits.values())])
+        counts = [split.label_counts for split in splits.values()]
+        names = sorted(dict.fromkeys(name for own in counts for name in own), key=lambda name: -counts[0].get(name, 0))
+        rows = [[f"  {name!r:.60}", *(f"{own.get(name, 0):,}" for own in counts)] for name in names]
+        if len(rows) > _SHOWN_LABELS:
+            rows[_SHOWN_LABELS - 6 : -5] = [[f"  ... {len(rows) - _SHOWN_LABELS + 1:,} more", *[""] * len(counts)]]
+        table += [["label counts", *[""] * len(counts)], *rows] if rows else []
+        width = max(len(row[0]) for row in table)
+        yield describe(task)
+        for name, *cells in table:
+            yield f"  {name:{width}}{''.join(f'{cell:>12}' for cell in cells)}".rstrip()
+        if task.name in self.held_out:
+            yield f"  {self.held_out[task.name]:,} of the training rows are held out for validation."

@@ -1,0 +1,20 @@
+"""Read a recipe or data files as `train` would, describe the data and list every problem. Trains nothing."""
+
+import argparse
+import logging
+
+from ..mistakes import raise_together
+from .console import library_messages
+from .recipes import add_recipe_arguments, given_recipe
+
+add_arguments = add_recipe_arguments
+
+
+def run(args: argparse.Namespace) -> None:
+    plan = given_recipe(args)
+    with library_messages(logging.ERROR):  # the report says it all
+        from .. import recipe
+
+        report = recipe.check(plan)
+    print(report, flush=True)
+    raise_together([problem.message for problem in report.errors])

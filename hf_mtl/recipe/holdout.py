@@ -1,0 +1,83 @@
+"""Set aside some training rows as validation data, keeping each label's share."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from datasets import Dataset
+
+from ..checks.scan import Inputs, Labels
+from ..places import select_rows
+from ..tasks import Task, input_columns, label_cells
+
+DEFAULT_SHARE = 0.1
+DEFAULT_MOST_ROWS = 5_000  # more would slow evaluation and hardly sharpen it
+_TINY_CLASS = 5  # a label on fewer rows stays in training whole
+_FEWEST_ROWS = 2  # for a score to be defined
+_SCORE_BINS = 10
+
+
+def hold_out(
+    tasks: Sequence[Task], train: Mapping[str, Dataset], needing: Sequence[str], share: float | None, seed: int
+) -> tuple[dict[str, Dataset], dict[str, Dataset]]:
+    """The training data that remains, and validation data for those of the tasks `needing` it that can have some.
+
+    Tasks that share a dataset lose the same rows, so none trains on what another is scored on.
+    """
+    remaining = dict(train)
+    validation: dict[str, Dataset] = {}
+    for dataset in dict.fromkeys(train[name] for name in needing):
+        readers = [task for task in tasks if train[task.name] is dataset]
+        readers.sort(key=lambda task: (task.name not in needing, not task.primary))
+        labels = [Labels(task, dataset) for task in readers]
+        held = _choose(readers, labels, dataset, share, seed)
+        served = [
+            task.name
+            for task, own in zip(readers, labels, strict=True)
+            if task.name in needing and (own.labelled & held).sum() >= _FEWEST_ROWS
+        ]
+        if served:
+            remaining |= dict.fromkeys((task.name for task in readers), select_rows(dataset, np.flatnonzero(~held)))
+            validation |= dict.fromkeys(served, select_rows(dataset, np.flatnonzero(held)))
+    return remaining, validation
+
+
+def _choose(
+    tasks: Sequence[Task], labels: Sequence[Labels], dataset: Dataset, share: float | None, seed: int
+) -> np.ndarray:
+    """A mask of the rows to hold out."""
+    labelled = np.any([own.labelled for own in labels], axis=0)
+    share = min(DEFAULT_SHARE, DEFAULT_MOST_ROWS / labelled.sum()) if share is None else share
+    keys = Inputs(dataset, input_columns(tasks[0], dataset.column_names)).keys
+    _, texts, copies = np.unique(keys, return_inverse=True, return_counts=True)
+    # Texts that occur once go first: a copy left in training would flatter the score.
+    random = np.random.default_rng(seed)
+    priority = (copies[texts] > 1) + random.random(len(dataset))
+
+    free = labelled.copy()  # less those that keep each label in training
+    for own in labels:
+        for rows in (np.unique(rows) for rows in own.rows.values() or [np.flatnonzero(own.labelled)]):
+            free[rows if len(rows) < _TINY_CLASS else rows[np.argsort(priority[rows])[-2:]]] = False
+
+    strata = np.stack([_strata(task, own, dataset) for task, own in zip(tasks, labels, strict=True)])
+    strata = random.permutation(strata.max() + 1)[strata]
+    order = np.lexsort([priority, *strata[::-1]])
+    order = order[free[order]]
+    lead = strata[0, order]  # the first task's shares are met exactly, so its free rows stand in for the others
+    chances = np.minimum(share * np.bincount(strata[0, labelled])[lead] / np.bincount(lead)[lead], 1)
+    bounds = np.unique([0, *1 + np.flatnonzero(np.diff(strata[:, order]).any(axis=0)), len(order)])
+    quotas = np.diff(np.floor(np.r_[0, np.cumsum(chances)][bounds] + 0.5))  # a running total, so small strata add up
+    ranks = np.arange(len(order)) - np.repeat(bounds[:-1], np.diff(bounds))
+    held = np.zeros(len(dataset), bool)
+    held[order[ranks < np.repeat(quotas, np.diff(bounds))]] = True
+    return held
+
+
+def _strata(task: Task, labels: Labels, dataset: Dataset) -> np.ndarray:
+    """Each row's rarest label, or the tenth of the scores that it falls in. 0 if it is blank."""
+    strata = labels.labelled.astype(np.int64)
+    for label in sorted(labels.rows, key=lambda label: -len(labels.rows[label])):
+        strata[labels.rows[label]] = 1 + label
+    if task.spec.name == "regression":
+        scores = task.spec.targets(task, label_cells(task, dataset), [1] * len(dataset))[labels.labelled, 0]
+        strata[labels.labelled] += np.argsort(np.argsort(scores, kind="stable")) * _SCORE_BINS // len(scores)
+    return strata

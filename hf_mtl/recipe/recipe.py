@@ -1,0 +1,201 @@
+"""What to train, as a YAML file or a list of data files gives it."""
+
+import dataclasses
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from ..data.files import Source, require_path, split_name
+from ..data.writing import check_folder
+from ..errors import UserError
+from ..limits import MAX_TASKS, TOO_MANY_TASKS
+from ..mistakes import raise_together
+from .keys import SPLITS, setting_keys, task_keys, unknown_keys
+from .yaml_files import read_yaml
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+    from ..config import MultiTaskConfig
+
+DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+QUICKSTART = Path(__file__).parents[1] / "quickstart" / "quickstart.yaml"
+
+
+@dataclasses.dataclass
+class Recipe:
+    """What to train: `tasks` holds `Task` fields, `sources[split][task]` data, `settings` `MultiTaskConfig` fields."""
+
+    model_name_or_path: str
+    tasks: list[dict[str, Any]]
+    sources: dict[str, dict[str, Source]]
+    settings: dict[str, Any]
+    origin: str = "the recipe"
+    validation_share: float | None = None  # of the training rows, for a task without validation data
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Recipe":
+        """Read a YAML file, or the shipped `quickstart`. Data paths are relative to the file, after any symlink."""
+        path = QUICKSTART if path == "quickstart" else Path(path)
+        settings, folder = read_yaml(path), path.resolve().parent
+        if not isinstance(settings, dict):
+            raise UserError(f"{path} is not a recipe. It needs `key: value` lines, with `tasks:` among them.")
+        mistakes = unknown_keys(str(path), settings, [*setting_keys(), "tasks"])
+        entries = settings.pop("tasks", None)
+        if not isinstance(entries, list) or not entries or not all(isinstance(entry, dict) for entry in entries):
+            needs = f"{path} needs `tasks:`, a list of entries such as `- {{name: topic, train: train.csv}}`."
+            raise UserError(" ".join([*mistakes, needs]))
+        if len(entries) > MAX_TASKS:
+            raise UserError(f"{path}: {TOO_MANY_TASKS}")
+
+        recipe = cls(DEFAULT_MODEL, [], {split: {} for split in SPLITS}, {"output_dir": f"runs/{path.stem}"}, str(path))
+        for number, entry in enumerate(entries, 1):
+            mistakes += recipe._add_task(number, entry, folder)
+        raise_together(mistakes)
+        recipe = recipe.override(**settings)
+        if os.path.isdir(folder / recipe.model_name_or_path):
+            recipe.model_name_or_path = str(folder / recipe.model_name_or_path)
+        return dataclasses.replace(recipe, origin=str(path))
+
+    def _add_task(self, number: int, entry: dict[Any, Any], folder: Path) -> list[str]:
+        """Add an entry of `tasks:`, and return its mistakes."""
+        name = entry.get("name")
+        mistakes = unknown_keys(f"{self.origin}, task {name or number!r:.80}", entry, task_keys())
+        if missing := [key for key in ("name", "train") if entry.get(key) is None]:
+            return mistakes or [f"{self.origin}: task {number} has no `{missing[0]}`. Give it `name` and `train`."]
+        name = _typed(f"{self.origin}: `name` of task {number}", name, str)
+        if name in self.sources["train"]:
+            mistakes.append(f"{self.origin}: two tasks are named {name!r}. Rename one.")
+        self.tasks.append({key: value for key, value in entry.items() if key not in SPLITS} | {"name": name})
+        for split in (split for split in SPLITS if entry.get(split) is not None):
+            try:
+                self.sources[split][name] = _source(f"{self.origin}: `{split}` of task {name!r}", entry[split], folder)
+            except UserError as error:
+                mistakes.append(str(error))
+        return mistakes
+
+    @classmethod
+    def from_files(
+        cls,
+        train: Sequence[str | Path],
+        *,
+        validation: Sequence[str | Path] = (),
+        test: Sequence[str | Path] = (),
+        trusted: Sequence[str | Path] = (),
+        **task_fields: Any,
+    ) -> "Recipe":
+        """One task per training file, named after it. Other splits give one file per training file, in order."""
+        files = dict(zip(SPLITS, (train, validation, test, trusted), strict=True))
+        for split, paths in files.items():
+            if paths and len(paths) != len(train):
+                raise UserError(
+                    f"There are {len(train)} training files and {len(paths)} {split} files. "
+                    f"Give one {split} file per training file, in the same order, or write a recipe."
+                )
+            for path in paths:
+                require_path(Path(path).expanduser())
+        names = _task_names([Path(os.path.abspath(path)) for path in train])
+        sources: dict[str, dict[str, Source]] = {
+            split: dict(zip(names, paths, strict=False)) for split, paths in files.items()
+        }
+        tasks = [{"name": name, **task_fields} for name in names]
+        return cls(DEFAULT_MODEL, tasks, sources, {"output_dir": f"runs/{names[0]}"}, "the command")
+
+    def override(self, /, **settings: Any) -> "Recipe":
+        """A copy with these settings in place of its own. Any key of a recipe but `tasks` may be among them."""
+        origin = f"{self.origin} or its flags" if settings else self.origin
+        raise_together(unknown_keys(origin, settings, setting_keys()))
+        model = _typed("`model_name_or_path`", settings.pop("model_name_or_path", self.model_name_or_path), str)
+        share = settings.pop("validation_share", self.validation_share)
+        share = _typed("`validation_share`", share, float | None)
+        if share is not None and not 0 <= share <= 0.5:
+            raise UserError(f"`validation_share` cannot be {share:g}. Give a fraction from 0, for none, to 0.5.")
+        return Recipe(model, self.tasks, self.sources, self.settings | settings, origin, share)
+
+    def read_data(self, on_error: Callable[[UserError], None] | None = None) -> "dict[str, dict[str, Dataset]]":
+        """Datasets by split and task. Tasks that name the same source get one object, and so share an encoder pass.
+
+        With `on_error`, a source that cannot be read is reported to it and left out.
+        """
+        from ..data.reading import read_table
+
+        tables: dict[str, Dataset | None] = {}
+
+        def read_once(source: Source) -> "Dataset | None":
+            key = repr(sorted(source.items(), key=str)) if isinstance(source, Mapping) else os.path.realpath(source)
+            if key not in tables:
+                tables[key] = None
+                try:
+                    tables[key] = read_table(source)
+                except UserError as error:
+                    if on_error is None:
+                        raise
+                    on_error(error)
+            return tables[key]
+
+        return {
+            split: {name: table for name, source in sources.items() if (table := read_once(source)) is not None}
+            for split, sources in self.sources.items()
+        }
+
+    def build_config(self) -> "MultiTaskConfig":
+        from transformers.integrations import get_available_reporting_integrations
+
+        from ..config import MultiTaskConfig
+
+        types = {field.name: field.type for field in dataclasses.fields(MultiTaskConfig)}
+        types["resume_from_checkpoint"] = bool | str | None
+        settings = {key: _typed(f"`{key}` in {self.origin}", value, types[key]) for key, value in self.settings.items()}
+        try:
+            config = MultiTaskConfig(**settings)
+        except ValueError as error:
+            raise UserError(f"The settings of {self.origin} cannot be used. {error}") from None
+        check_folder(config.output_dir)
+        if absent := set(config.report_to) - {*get_available_reporting_integrations(), "all", "none"}:
+            raise UserError(f"`report_to` names {min(absent)!r}, which is no installed logger. Install or remove it.")
+        return config
+
+
+def _source(what: str, given: Any, folder: Path) -> Source:
+    if isinstance(given, dict):
+        return given
+    if not isinstance(given, str):
+        raise UserError(f"{what} must be one path, or {{dataset: ID, config: NAME, split: NAME}} for the Hub.")
+    path = folder / os.path.expanduser(given)
+    if not os.path.exists(path):
+        raise UserError(f"{what} is {path}, which does not exist. Write data paths relative to the recipe.")
+    return path
+
+
+def _task_names(paths: Sequence[Path]) -> list[str]:
+    """Each file's name, or where files have the same name, as in `sst2/train.csv`, its folder's."""
+    from ..tasks import task_name
+
+    names = [task_name(path.name if path.is_dir() else split_name(path)[0]) for path in paths]
+    uses = Counter(name.casefold() for name in names)
+    names = [
+        task_name(path.parent.name) if uses[name.casefold()] > 1 else name
+        for name, path in zip(names, paths, strict=True)
+    ]
+    if len({name.casefold() for name in names}) < len(names):
+        raise UserError(
+            f"Tasks are named after their files, and these names are not distinct: {', '.join(names)}. "
+            "Rename a file, or name the tasks in a recipe."
+        )
+    return names
+
+
+def _typed(what: str, value: Any, annotation: Any) -> Any:
+    """`value` as the annotated type. `TrainingArguments` checks none, and would take the word `no` as true."""
+    adapter = TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True))
+    try:
+        converted = adapter.validate_python(value)
+    except ValidationError as error:
+        raise UserError(f"{what} cannot be {value!r:.80}. {error.errors()[0]['msg']}.") from None
+    if isinstance(value, bool) and not isinstance(converted, bool):
+        raise UserError(f"{what} is not a switch. Give it a number.")
+    return converted

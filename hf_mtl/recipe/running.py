@@ -1,0 +1,143 @@
+"""Check a recipe, or train it. Both begin by preparing it."""
+
+import logging
+import math
+import tempfile
+from dataclasses import dataclass, field
+from typing import Any
+
+from datasets import Dataset
+
+from ..checks import Problem, Report, check_data, collecting, enforce, summarize
+from ..config import MultiTaskConfig
+from ..errors import UserError
+from ..modeling.loading import saved_model
+from ..places import source_name
+from ..tasks import Task, infer_task, load_metrics, resolve_task
+from ..trainer import MultiTaskTrainer
+from ..training.task_data import declared_tasks
+from .holdout import hold_out
+from .keys import SPLITS
+from .recipe import Recipe
+
+logger = logging.getLogger("hf_mtl")
+
+Data = dict[str, dict[str, Dataset]]  # by split, then by task
+
+
+@dataclass
+class Prepared:
+    """A recipe read as far as its `problems` allow. `files` is the data as given, and `data` after the hold-out."""
+
+    model: Any
+    problems: list[Problem] = field(default_factory=list)
+    config: MultiTaskConfig | None = None
+    tasks: list[Task] = field(default_factory=list)
+    files: Data = field(default_factory=dict)
+    data: Data = field(default_factory=dict)
+
+    @property
+    def held_out(self) -> dict[str, int]:
+        given = self.files["validation"]
+        return {name: len(rows) for name, rows in self.data["validation"].items() if name not in given}
+
+    def build_trainer(self) -> MultiTaskTrainer:
+        return MultiTaskTrainer(
+            model=self.model,
+            tasks=self.tasks,
+            args=self.config,
+            train_dataset=self.data["train"],
+            eval_dataset=self.data["validation"] or None,
+            trusted_dataset=self.data["trusted"] or None,
+        )
+
+
+def prepare(recipe: Recipe) -> Prepared:
+    """Read the files, resolve the tasks, hold out validation rows and check the data. Mistakes are only noted."""
+    prepared = Prepared(recipe.model_name_or_path)
+    problems = prepared.problems
+    with collecting(problems):
+        prepared.config = recipe.build_config()
+    with collecting(problems):
+        prepared.model = saved_model(prepared.model, ())
+    files = prepared.files = recipe.read_data(lambda error: problems.append(Problem(str(error))))
+    declared: list[Task] = []
+    for fields in recipe.tasks:
+        with collecting(problems):
+            declared.append(Task(**fields))
+    with collecting(problems):
+        declared = declared and declared_tasks(declared, None, getattr(prepared.model, "tasks", ()))
+    for task in declared:
+        if task.name in files["train"]:
+            _resolve(task, prepared)
+
+    prepared.data = dict(files)
+    needing = [task.name for task in prepared.tasks if task.name not in recipe.sources["validation"]]
+    if prepared.config is not None and recipe.validation_share != 0:
+        seed = prepared.config.seed if prepared.config.data_seed is None else prepared.config.data_seed
+        train, held = hold_out(prepared.tasks, files["train"], needing, recipe.validation_share, seed)
+        prepared.data |= {"train": train, "validation": files["validation"] | held}
+        for name in (name for name in needing if name not in held):
+            message = f"Task {name!r} has too few rows to hold some out, so it is not validated. Give it `validation`."
+            problems.append(Problem(message, is_error=False))
+    problems += check_data(prepared.tasks, *(prepared.data[split] for split in SPLITS))
+    return prepared
+
+
+def _resolve(task: Task, prepared: Prepared) -> None:
+    """Tasks are resolved before the hold-out, so that the seed cannot change a kind or a label's spelling."""
+    dataset = prepared.files["train"][task.name]
+    with collecting(prepared.problems, source_name(dataset), "train"):
+        inferred = infer_task(task, dataset)
+        try:
+            resolved = resolve_task(inferred, dataset)
+        except UserError:
+            prepared.problems += check_data([inferred], {}, *(prepared.files[split] for split in SPLITS[1:]))
+            raise
+        prepared.tasks.append(resolved)
+        load_metrics(resolved)
+
+
+def run(recipe: Recipe) -> tuple[MultiTaskTrainer, dict[str, float]]:
+    """Train, save, and score the validation and test data. The metrics are also written to `all_results.json`."""
+    prepared = prepare(recipe)
+    enforce(prepared.problems)
+    for name, rows in prepared.held_out.items():
+        logger.info(
+            "%s: no validation data was given, so %d of its %d rows are held out, stratified by label. "
+            "To train on all of them, set validation_share to 0.",
+            *(name, rows, len(prepared.files["train"][name])),
+        )
+    trainer = prepared.build_trainer()
+    metrics = dict(trainer.train().metrics)
+    trainer.save_model()
+    trainer.save_state()
+    trainer.save_metrics("train", metrics)
+    for split, prefix in (("validation", "eval"), ("test", "test")):
+        if data := prepared.data[split]:
+            scores = trainer.evaluate(data if split == "test" else None, metric_key_prefix=prefix)
+            trainer.save_metrics(prefix, scores)
+            metrics |= scores
+    return trainer, metrics
+
+
+def check(recipe: Recipe) -> Report:
+    """Do all that `run` does before its first step, writing nothing, and describe the data."""
+    prepared = prepare(recipe)
+    report = Report(prepared.tasks, {}, prepared.problems, prepared.held_out)
+    tokenizer = None
+    if prepared.config is not None and not report.errors:
+        with tempfile.TemporaryDirectory() as scratch, collecting(report.problems):
+            config = prepared.config
+            config.output_dir, config.report_to = scratch, []  # a trainer makes its folder and wakes its loggers
+            trainer = prepared.build_trainer()
+            report.tasks, tokenizer = trainer.tasks, trainer.processing_class
+            epoch = report.steps_per_epoch = len(trainer.get_train_dataloader()) // config.gradient_accumulation_steps
+            report.steps = config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * epoch)
+    for task in report.tasks:
+        report.splits[task.name] = {
+            split: summarize(task, datasets[task.name], tokenizer)
+            for split, datasets in prepared.files.items()
+            if task.name in datasets
+        }
+    return report
