@@ -40,14 +40,22 @@ class _ConstantLinear(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return _onednn_linear(gradient, ctx.weight.T), None, None
 
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *constants: Any) -> Tensor:
+        return _onednn_linear(tangent, ctx.weight)
 
-def constant_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    """`layer(inputs)`, differentiable in the inputs only."""
-    weight, bias = layer.weight.detach(), None if layer.bias is None else layer.bias.detach()
-    tokens = inputs.numel() // layer.in_features
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As `functional.linear`, for a weight and a bias that take no gradient."""
+    tokens = inputs.numel() // weight.shape[1]
     if tokens and tokens % TOKEN_BLOCK == 0 and _suits_onednn(inputs):
         return _ConstantLinear.apply(inputs, weight, bias)
     return functional.linear(inputs, weight, bias)
+
+
+def constant_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    """`layer(inputs)`, differentiable in the inputs only."""
+    return linear(inputs, layer.weight.detach(), None if layer.bias is None else layer.bias.detach())
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, *, fresh: bool) -> None:

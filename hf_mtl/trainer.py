@@ -18,6 +18,7 @@ from transformers.trainer_utils import PredictionOutput, TrainOutput, speed_metr
 from .config import MultiTaskConfig
 from .data.collating import CollatedRows
 from .data.feed import Feed, Layout, Source
+from .data.rows import RowSource
 from .errors import UserError, unknown
 from .gradients.engine import LoopEngine
 from .modeling.loading import assemble, saved_model
@@ -29,11 +30,14 @@ from .step.progress import needs_task_gradients
 from .tasks import Task, describe
 from .training import task_data
 from .training.arguments import check_arguments
-from .training.checkpoints import ResumableTrainer
 from .training.choices import Choices, settle
+from .training.course import Course
 from .training.devices import use_one_gpu
 from .training.evaluation import EvaluationSet
 from .training.identity import explain_change, identity
+from .training.looking import look
+from .training.noisy_tasks import noisy_tasks
+from .training.stages import StagedTrainer
 from .training.stepper import Stepper
 from .training.stock_script import as_one_task, is_stock_script, with_adapter
 from .training.tokens import Tokenizer
@@ -41,7 +45,7 @@ from .training.tokens import Tokenizer
 logger = logging.getLogger("hf_mtl")
 
 
-class MultiTaskTrainer(ResumableTrainer):
+class MultiTaskTrainer(StagedTrainer):
     """Trains one backbone on several tasks, with each task's exact gradient at hand.
 
     The arguments are `Trainer`'s. `model` may also be an id or a path. `train_dataset`, `eval_dataset`,
@@ -77,8 +81,6 @@ class MultiTaskTrainer(ResumableTrainer):
         check_arguments(args, stock_script=self._stock_script)
         if compute_loss_func is not None or type(self).compute_loss is not Trainer.compute_loss:
             raise UserError("compute_loss and compute_loss_func cannot be split by task. Define a TaskKind instead.")
-        if trusted_dataset is not None:
-            raise UserError("trusted_dataset is not supported.")
         use_one_gpu(args)
         args.enable_jit_checkpoint = False  # SIGTERM always saves, and at a point from which resuming is exact
         if self._stock_script and peft_config is not None:
@@ -108,8 +110,10 @@ class MultiTaskTrainer(ResumableTrainer):
             preprocess_logits_for_metrics,
         )
         self._check_devices()
-        self._sources = self._stock_sources() if self._stock_script else self._task_sources(collators)
+        self.trusted_dataset = trusted_dataset
+        self._sources, trusted = self._stock_sources() if self._stock_script else self._task_sources(collators)
         if self._sources:
+            self._noisy = noisy_tasks(args, self._sources, trusted)
             self._settle()
 
     # Setting up
@@ -118,7 +122,7 @@ class MultiTaskTrainer(ResumableTrainer):
         model = super().call_model_init(trial)
         return model if self._stock_script else self._assemble(model)
 
-    def _task_sources(self, collators: Any) -> list[Source]:
+    def _task_sources(self, collators: Any) -> tuple[list[Source], dict[str, RowSource]]:
         self.tasks = [self.model.task(task.name) for task in self.tasks]
         self.processing_class = self.callback_handler.processing_class = self.model.tokenizer
         for task in self.tasks:
@@ -137,19 +141,27 @@ class MultiTaskTrainer(ResumableTrainer):
         if self.train_dataset and not trained:
             raise UserError("Every task has weight 0, so nothing would be trained. Give one a weight above 0.")
         collators = task_data.by_task("data_collator", collators, self.tasks)
-        return task_data.sources(self._tokenizer, trained, self.train_dataset or {}, collators)
+        checked = task_data.datasets_by_task("trusted_dataset", self.trusted_dataset, self.tasks)
+        trusted = task_data.sources(self._tokenizer, trained, checked, collators, checked)
+        sources = task_data.sources(self._tokenizer, trained, self.train_dataset or {}, collators, checked)
+        return sources, {source.tasks[0].name: source.rows for source in trusted}
 
-    def _stock_sources(self) -> list[Source]:
+    def _stock_sources(self) -> tuple[list[Source], dict[str, RowSource]]:
         if self.train_dataset is None:
-            return []
-        dataset, collator = self.train_dataset, self.data_collator
-        if hasattr(dataset, "column_names"):
-            dataset = self._remove_unused_columns(dataset, description="training")
-        else:
-            collator = self._get_collator_with_removed_columns(collator, description="training")
+            return [], {}
+        dataset, collator = self._model_inputs(self.train_dataset)
         self._as_one_task = partial(as_one_task, dataset=dataset, collator=collator)
-        self.tasks = self._as_one_task(self.model).tasks
-        return [Source(CollatedRows(dataset, collator, self.tasks[0]), self.tasks)]
+        self.tasks = [task] = self._as_one_task(self.model).tasks
+        trusted: dict[str, RowSource] = {}
+        if self.trusted_dataset is not None:
+            trusted[task.name] = CollatedRows(*self._model_inputs(self.trusted_dataset), task)
+        return [Source(CollatedRows(dataset, collator, task), self.tasks)], trusted
+
+    def _model_inputs(self, dataset: Any) -> tuple[Any, Any]:
+        """A stock script's dataset and collator, without the columns that the model does not take."""
+        if hasattr(dataset, "column_names"):
+            return self._remove_unused_columns(dataset, description="training"), self.data_collator
+        return dataset, self._get_collator_with_removed_columns(self.data_collator, description="training")
 
     def _choose_best_metric(self) -> None:
         args = self.args
@@ -221,8 +233,14 @@ class MultiTaskTrainer(ResumableTrainer):
         choices.planner.start(self.state.max_steps)
         keep_apart = needs_task_gradients(choices.planner.signal)
         step = Step(passes, self._feed, choices.method, choices.scaling, keep_apart=keep_apart)
+        for own in self._noisy:
+            finish = "none" if own.finish is None else own.finish
+            logger.info("%s: noise_method: %s, trusted_finish: %s", own.task.name, own.method.name, finish)
+        course = Course(self._stages, self._noisy, self._feed, engine.parameters, partial(look, passes))
         names = set(self.get_decay_parameter_names(self.model))
-        self._stepper = Stepper(step, choices, [p for name, p in self.model.named_parameters() if name in names])
+        self._stepper = Stepper(
+            step, choices, course, [p for name, p in self.model.named_parameters() if name in names]
+        )
         self._dense_parameters = sum(p.numel() for name, p in self.model.named_parameters() if "embed" not in name)
         if (state := self._saved_run_state()) is not None:
             self._stepper.load_state_dict(state)
@@ -232,6 +250,10 @@ class MultiTaskTrainer(ResumableTrainer):
         assert self._stepper is not None
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
+        course = self._stepper.course
+        begins = course.enter(self.state.global_step)
+        assert course.stage is not None
+        self._follow_stage(course.stage, begins=begins)
         self._stepper.step.passes.model.train()
         if self.is_fsdp_enabled:
             model.set_requires_gradient_sync(True)  # type: ignore[operator]
@@ -317,7 +339,8 @@ class MultiTaskTrainer(ResumableTrainer):
         return self._stepper.state_dict()
 
     def _identity(self) -> dict[str, Any]:
-        return identity(self.args, self._sources, self._layout)
+        trusted = {f"the trusted rows of task {own.task.name!r}": own.rows.fingerprint()[-12:] for own in self._noisy}
+        return identity(self.args, self._sources, self._layout) | trusted
 
     def _explain_change(self, name: str, saved: Any, now: Any) -> str:
         return explain_change(name, saved, now, self._layout)

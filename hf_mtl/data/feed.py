@@ -34,6 +34,7 @@ class Source:
 
     rows: RowSource
     tasks: Sequence[Task]
+    batch_size: int | None = None  # over all ranks and micro-batches, if it does not follow the layout
 
     def scan(self, size: int = 4096) -> Iterator[Rows]:
         """Every row, in order."""
@@ -74,16 +75,29 @@ class Batch(Part):
         return self.rows.targets[task.name][:units]
 
 
+def deal(source: Source, index: np.ndarray, layout: Layout) -> list[Batch]:
+    """This rank's micro-batches of a global batch of any size. An empty one gets a row that counts nothing."""
+    pieces = np.array_split(np.sort(index), layout.accumulation * layout.ranks)[layout.rank :: layout.ranks]
+    names = tuple(task.name for task in source.tasks)
+    return [
+        Batch(source.rows.take(own if len(own) else index[:1]), names, dict.fromkeys(names, len(own))) for own in pieces
+    ]
+
+
 class Feed:
     """The row streams of a run. Every rank moves them alike and reads only its own rows."""
 
     def __init__(self, sources: Sequence[Source], layout: Layout, seed: int, *, shuffle: bool = True) -> None:
-        self.sources = sources
+        self.sources = list(sources)
+        self.shuffle = shuffle
         self.layout = layout
         self.seed = seed
         self.streams = [
             RowStream(source.labelled_rows, (seed, number), shuffle=shuffle) for number, source in enumerate(sources)
         ]
+
+    def replace(self, number: int, source: Source, stream: RowStream) -> None:
+        self.sources[number], self.streams[number] = source, stream
 
     def draw(self, plan: Mapping[str, int], *, aside: int | None = None) -> list[list[Batch]]:
         """This rank's micro-batches for a plan of draws by task. With `aside`, a seed, the streams do not move."""
@@ -94,8 +108,12 @@ class Feed:
             if not draws:
                 continue
             most = max(draws.values())
-            count = most * layout.rows_per_draw(source.tasks[0])
+            count = most * (source.batch_size or layout.rows_per_draw(source.tasks[0]))
             index = stream.take(count) if aside is None else stream.sample(count, aside)
+            if source.batch_size:
+                for batches, batch in zip(micro_batches, deal(source, index, layout), strict=True):
+                    batches.append(batch)
+                continue
             dealt = index.reshape(most, layout.accumulation, layout.ranks, -1)[:, :, layout.rank]
             limits = {name: times * dealt.shape[-1] for name, times in draws.items()}
             for number, batches in enumerate(micro_batches):

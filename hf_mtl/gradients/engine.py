@@ -1,7 +1,7 @@
 """Backward passes that leave each slot's gradient in a `GradientStore`."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import kernels
+from .alignment import agreeing
 from .rules import EmbeddingRule, Rule, rule_for
 from .store import GradientStore
 
@@ -118,6 +119,32 @@ class OnePassEngine(LoopEngine):
         self._receive = None
         if any(parameter.grad is not None for parameter in self.parameters):
             raise Unsplittable("a weight is used outside its own layer")
+
+    def masked_backward(self, forward: Forward, store: GradientStore, direction: Mapping[Tensor, Tensor]) -> Tensor:
+        """For a pass with a single term: add only the rows whose gradient agrees with `direction`.
+
+        Returns each row's inner product with it. That is the sum, over layers and the row's tokens, of the output
+        gradient times the output's change along the direction, so no row's gradient is ever built.
+        """
+        records: list[Record] = []
+        with kernels.replaced_forwards(self._forwards):
+            (term,) = forward(self._mark)
+            self._receive = records.append
+            _backpropagate([term], last=True)
+        self._receive = None
+        device = term.losses.device
+        rows = {id(record.rows): record.rows for record in records}  # few: layers share them
+        owners = {key: torch.from_numpy(own).to(device) for key, own in rows.items()}
+        alignments = torch.zeros(len(term.rows), device=device)
+        for record in records:
+            dots = (record.rule.change(record.inputs, direction) * record.gradient).sum(1)
+            alignments.index_add_(0, owners[id(record.rows)], dots.float())
+        masks = {key: agreeing(alignments)[own, None] for key, own in owners.items()}
+        while records:
+            record = records.pop()
+            gradient = record.gradient * masks[id(record.rows)].to(record.gradient.dtype)
+            record.rule.accumulate(store, term.slot, record.inputs, gradient)
+        return alignments
 
     def _mark(self, rows: np.ndarray) -> None:
         self._rows = rows

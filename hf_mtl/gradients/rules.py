@@ -4,6 +4,7 @@ A weight gradient is a sum over tokens, so a rule can be applied to any run of t
 """
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,6 +34,13 @@ class Rule:
         for parameter, own in zip(parameters, torch.autograd.grad(output, parameters, gradient), strict=True):
             store.add(slot, parameter, own)
 
+    def change(self, inputs: Tensor, direction: Mapping[Tensor, Tensor]) -> Tensor:
+        """How fast the output changes as the weights move along `direction`."""
+        weights = {name: parameter.detach() for name, parameter in self.trained.items()}
+        tangents = {name: direction[parameter].to(parameter.dtype) for name, parameter in self.trained.items()}
+        inputs = inputs.to(next(iter(weights.values())).dtype) if inputs.is_floating_point() else inputs
+        return torch.func.jvp(partial(self._call, inputs), (weights,), (tangents,))[1]
+
     def _call(self, inputs: Tensor, parameters: Mapping[str, Tensor]) -> Tensor:
         # `functional_call` would come back to the replaced `forward`.
         self.layer._parameters.update(parameters)
@@ -52,12 +60,21 @@ class LinearRule(Rule):
         if "bias" in self.trained:
             store.add(slot, self.layer.bias, gradient.sum(0))
 
+    def change(self, inputs: Tensor, direction: Mapping[Tensor, Tensor]) -> Tensor:
+        if "weight" not in self.trained:
+            return direction[self.layer.bias]
+        weight = direction[self.layer.weight]
+        return kernels.linear(inputs.to(weight.dtype), weight, direction.get(self.layer.bias))
+
 
 class EmbeddingRule(Rule):
     def accumulate(self, store: GradientStore, slot: int, inputs: Tensor, gradient: Tensor) -> None:
         if self.layer.padding_idx is not None:
             gradient = gradient * (inputs != self.layer.padding_idx)[:, None]
         store.add_rows(slot, self.layer.weight, inputs, gradient)
+
+    def change(self, inputs: Tensor, direction: Mapping[Tensor, Tensor]) -> Tensor:
+        return direction[self.layer.weight].index_select(0, inputs)
 
 
 class LayerNormRule(Rule):
@@ -66,6 +83,12 @@ class LayerNormRule(Rule):
             store.add(slot, self.layer.weight, (gradient * self._normalized(inputs)).sum(0))
         if "bias" in self.trained:
             store.add(slot, self.layer.bias, gradient.sum(0))
+
+    def change(self, inputs: Tensor, direction: Mapping[Tensor, Tensor]) -> Tensor:
+        if "weight" not in self.trained:
+            return direction[self.layer.bias]
+        weight, bias = direction[self.layer.weight], direction.get(self.layer.bias)
+        return functional.layer_norm(inputs.to(weight.dtype), self.layer.normalized_shape, weight, bias, self.layer.eps)
 
     def _normalized(self, inputs: Tensor) -> Tensor:
         return functional.layer_norm(inputs, self.layer.normalized_shape, eps=self.layer.eps)

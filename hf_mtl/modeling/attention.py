@@ -68,13 +68,17 @@ class _Reorder(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, there: Tensor, back: Tensor, padding: Tensor | None) -> Tensor:
-        ctx.back, ctx.padding = back, padding
+        ctx.there, ctx.back, ctx.padding = there, back, padding
         return values.index_select(0, there)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         gradient = gradient.index_select(0, ctx.back)
         return gradient if ctx.padding is None else gradient.index_fill_(0, ctx.padding, 0), None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *indices: Any) -> Tensor:
+        return tangent.index_select(0, ctx.there)
 
 
 def packed_attention(

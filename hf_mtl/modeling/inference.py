@@ -54,6 +54,7 @@ def row_logits(
     model.eval()
     with model.packing() if model.can_pack else nullcontext():
         for batch in batches:
+            batch = batch[np.argsort(index[batch], kind="stable")]  # a source keeps the order of rising numbers
             for answer in model(Pack([Part(table.take(index[batch]), names)])):
                 logits[answer.task].append(answer.logits.cpu())
                 owners[answer.task].append(batch[answer.unit_rows])

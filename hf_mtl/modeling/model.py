@@ -50,7 +50,7 @@ class MultiTaskModel(nn.Module):
         self.tasks = list(tasks)
         self.tokenizer = tokenizer
         self.heads = nn.ModuleList(heads or [Head.new(task, backbone) for task in tasks])
-        self._packing = False
+        self._packing = self._prunes = False
         self._wanted: tuple[np.ndarray, Tensor, Mark] | None = None
 
     @classmethod
@@ -123,8 +123,11 @@ class MultiTaskModel(nn.Module):
         return family(self.backbone) is not None
 
     @contextmanager
-    def packing(self) -> Iterator[None]:
-        """Inside, `forward` reads a pack in one pass. Stay inside through backward, which may recompute layers."""
+    def packing(self, *, prune: bool = True) -> Iterator[None]:
+        """Inside, `forward` reads a pack in one pass. Stay inside through backward, which may recompute layers.
+
+        With `prune`, the last layer finishes only the tokens that a head reads.
+        """
         covered = family(self.backbone)
         assert covered is not None
         config = self.backbone.config
@@ -133,7 +136,8 @@ class MultiTaskModel(nn.Module):
             undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
             undo.callback(vars(self).update, _packing=False, _wanted=None)
             config._attn_implementation, self._packing = PACKED_ATTENTION, True
-            if covered.tail:
+            self._prunes = prune and covered.tail is not None
+            if self._prunes and covered.tail:
                 tail = self.backbone.get_submodule(covered.tail.format(last=config.num_hidden_layers - 1))
                 undo.callback(tail.register_forward_pre_hook(self._keep_wanted_tokens).remove)
             yield
@@ -185,7 +189,7 @@ class MultiTaskModel(nn.Module):
             wanted = np.pad(wanted, (0, -len(wanted) % kernels.TOKEN_BLOCK), mode="edge")
         places = np.arange(len(pack.input_ids))
         self._wanted = None
-        if len(wanted) < len(places) and getattr(family(self.backbone), "tail", None):
+        if len(wanted) < len(places) and self._prunes:
             self._wanted = pack.token_rows[wanted], self._tensor(wanted), mark
             places = np.searchsorted(wanted, places)
         mark(pack.token_rows)

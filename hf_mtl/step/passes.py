@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..data.feed import Batch
 from ..data.packing import Pack
-from ..gradients.engine import LoopEngine, Mark, OnePassEngine, Term
+from ..gradients.alignment import agreeing, loss_alignments
+from ..gradients.engine import Forward, LoopEngine, Mark, OnePassEngine, Term
 from ..gradients.shards import is_sharded, reshard
 from ..gradients.store import GradientStore
 from ..gradients.team import Team
@@ -21,12 +23,22 @@ from ..modeling.model import Answer, MultiTaskModel
 MicroBatches = Sequence[Sequence[Batch]]
 
 
+@dataclass
+class Guide:
+    """Only the rows, or else tokens, whose gradient agrees with `direction` are learned from."""
+
+    direction: Mapping[Tensor, Tensor]
+    per_row: bool
+    tally: Tensor = field(default_factory=lambda: torch.zeros(2))  # this rank's labelled units: kept, and all
+
+
 @dataclass(frozen=True)
 class Route:
     """Where a task's gradient goes, and what its summed loss is multiplied by on the way."""
 
     slot: int
     multiplier: float
+    guide: Guide | None = None
 
 
 class Passes:
@@ -50,7 +62,7 @@ class Passes:
         self.packed = isinstance(engine, OnePassEngine)
         self._seed = seed
         self._label_smoothing = label_smoothing
-        self._autocast = autocast
+        self.autocast = autocast
 
     def new_store(self) -> GradientStore:
         return GradientStore(*self.model.trainable(), self.engine.tables, self.team)
@@ -73,8 +85,33 @@ class Passes:
         sums = torch.zeros(len(routes), device=self.model.device)
         with self.session():
             for pack in self.packs(micro_batches, routes, key):
-                self.engine.backward(partial(self.terms, pack, routes, sums), store)
+                forward, guide = partial(self.terms, pack, routes, sums), routes[pack.parts[0].tasks[0]].guide
+                if guide is None:
+                    self.engine.backward(forward, store)
+                else:
+                    self.masked_backward(pack, forward, store, guide)
         return dict(zip(routes, self.team.total(sums).tolist(), strict=True))
+
+    def masked_backward(self, pack: Pack, forward: Forward, store: GradientStore, guide: Guide) -> Tensor:
+        """For a pack of one task. Returns the alignment that decided on each unit."""
+        [batch] = pack.parts
+        assert isinstance(batch, Batch)
+        task = self.model.task(batch.tasks[0])
+        weights = task.spec.unit_weights(task, batch.targets(task))
+        unit_rows = np.repeat(np.arange(len(batch.rows)), batch.rows.unit_counts(task.spec.per_word))[: len(weights)]
+        rows = torch.from_numpy(unit_rows).to(self.model.device)
+        if guide.per_row and isinstance(self.engine, OnePassEngine):
+            alignments = self.engine.masked_backward(forward, store, guide.direction)[rows]
+        else:
+            with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no forward mode
+                [alignments] = loss_alignments(self.model, guide.direction, lambda: [self.answers(pack)[0][1]])
+                if guide.per_row:
+                    alignments = alignments.new_zeros(len(batch.rows)).index_add_(0, rows, alignments)[rows]
+                self._seed_dropout(*self._dropout_key)
+                kept = agreeing(alignments)
+                self.engine.backward(lambda mark: [replace(t, losses=t.losses * kept) for t in forward(mark)], store)
+        guide.tally += torch.stack([weights @ (alignments > 0).to(weights), weights.sum()])
+        return alignments
 
     @torch.no_grad()
     def losses(self, micro_batches: MicroBatches, routes: Mapping[str, Route], key: Sequence[int]) -> dict[str, float]:
@@ -97,7 +134,7 @@ class Passes:
             groups: dict[Any, list[Batch]] = {}
             for batch in batches:
                 tasks = tuple(name for name in batch.tasks if name in routes)
-                if self.packed and tasks:
+                if self.packed and tasks and not any(routes[name].guide for name in tasks):
                     # A batch that needs several backward passes is kept from those that need fewer.
                     groups.setdefault(len({routes[name].slot for name in tasks}), []).append(
                         replace(batch, tasks=tasks)
@@ -110,7 +147,7 @@ class Passes:
 
     def answers(self, pack: Pack, mark: Mark = lambda rows: None) -> list[tuple[Answer, Tensor]]:
         """Each answer with its units' losses."""
-        with self._autocast():
+        with self.autocast():
             answers = self.model(pack, mark)
         found = []
         for answer in answers:
@@ -132,6 +169,7 @@ class Passes:
         return terms
 
     def _seed_dropout(self, *key: int) -> None:
+        self._dropout_key = key
         seed = int(np.random.SeedSequence([self._seed, *key]).generate_state(1, np.uint64)[0])
         if self.model.device.type == "cpu":
             torch.default_generator.manual_seed(seed)  # `torch.manual_seed` also queues work for absent accelerators

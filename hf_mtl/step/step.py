@@ -11,6 +11,7 @@ from ..data.feed import Feed
 from ..methods import GradientMethod, LossScaling, StepTasks
 from .passes import MicroBatches, Passes, Route
 from .shared_encoder import output_gram
+from .steering import Steer, Steering
 
 _NEGLIGIBLE = 1e-6
 
@@ -42,9 +43,10 @@ class Step:
         self.method = method
         self.scaling = scaling
         self.store = passes.new_store()
+        self._steering = Steering(passes)
         self._keep_apart = keep_apart
 
-    def run(self, plan: Mapping[str, int], number: int, loss_scale: float = 1.0) -> StepResult:
+    def run(self, plan: Mapping[str, int], number: int, loss_scale: float, steers: Mapping[str, Steer]) -> StepResult:
         micro_batches = self.feed.draw(plan)
         result = StepResult(number, plan, micro_batches, self.passes.units(micro_batches), loss_scale)
         if not result.units:
@@ -58,18 +60,19 @@ class Step:
         exact_gram = self.method.needs_gram and not self.method.shared_encoder
         if (
             exact_gram
+            or steers
             or self._keep_apart
             or (self.scaling.needs_losses(tasks.names) and not self.method.shared_encoder)
         ):
-            self._apart(result, tasks)
+            self._apart(result, tasks, {name: steer for name, steer in steers.items() if name in result.units})
         else:
             self._together(result, tasks)
         result.loss = sum(weight * result.losses[name] for name, weight in zip(tasks.names, tasks.weights, strict=True))
         return result
 
-    def _apart(self, result: StepResult, tasks: StepTasks) -> None:
+    def _apart(self, result: StepResult, tasks: StepTasks, steers: Mapping[str, Steer]) -> None:
         """One gradient for each task, combined afterwards."""
-        self._backward(result, self._own_routes(result))
+        self._backward(result, self._own_routes(result), steers)
         grams = self.store.gram() / result.loss_scale**2
         result.gram = grams.sum(0)
         if self._blame(result, result.gram):
@@ -105,10 +108,17 @@ class Step:
     def _own_routes(self, result: StepResult) -> dict[str, Route]:
         return {name: Route(slot, result.loss_scale / units) for slot, (name, units) in enumerate(result.units.items())}
 
-    def _backward(self, result: StepResult, routes: dict[str, Route]) -> None:
-        self.store.begin(1 + max(route.slot for route in routes.values()))
-        sums = self.passes.backward(result.micro_batches, routes, self.store, [result.number])
-        self.store.finish()
+    def _backward(
+        self, result: StepResult, routes: dict[str, Route], steers: Mapping[str, Steer] | None = None
+    ) -> None:
+        if steers:
+            sums, result.figures = self._steering.backward(
+                self.store, result.micro_batches, routes, steers, result.number, result.loss_scale
+            )
+        else:
+            self.store.begin(1 + max(route.slot for route in routes.values()))
+            sums = self.passes.backward(result.micro_batches, routes, self.store, [result.number])
+            self.store.finish()
         result.routes, result.losses = routes, {name: total / result.units[name] for name, total in sums.items()}
 
     def _output_gram(self, result: StepResult) -> Tensor:

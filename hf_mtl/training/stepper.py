@@ -14,6 +14,7 @@ from ..methods import cancel_growth_in_gradients, cancel_growth_in_update
 from ..step import Step, StepResult
 from ..step.progress import Progress
 from .choices import Choices
+from .course import Course
 from .journal import Journal
 
 logger = logging.getLogger("hf_mtl")
@@ -24,9 +25,10 @@ _MOST_SKIPS_IN_A_ROW = 25  # mixed precision may need 16 to find its loss scale
 class Stepper:
     """Plan → gradients → coupled L2, then after the optimiser decoupled L2 → sampler feedback."""
 
-    def __init__(self, step: Step, choices: Choices, decayed: Sequence[nn.Parameter]) -> None:
+    def __init__(self, step: Step, choices: Choices, course: Course, decayed: Sequence[nn.Parameter]) -> None:
         self.step = step
         self.choices = choices
+        self.course = course
         self.journal = Journal(arm.name for arm in choices.planner.arms)
         self.skipped = self._skips_in_a_row = 0
         self._decayed = decayed
@@ -35,7 +37,10 @@ class Stepper:
 
     def compute_gradients(self, number: int, loss_scale: float | None) -> StepResult:
         """Set `.grad` for step `number`. `loss_scale` is the gradient scaler's, if there is one."""
-        self.result = result = self.step.run(self.choices.planner.plan(number), number, loss_scale or 1.0)
+        plan, required = self.choices.planner.plan(number), self.course.required_tasks()
+        plan |= dict.fromkeys(required, 1)
+        self._as_drawn = not required
+        self.result = result = self.step.run(plan, number, loss_scale or 1.0, self.course.steers(number, list(plan)))
         self.journal.add(result)
         self._count_skips(result)
         if loss_scale is not None and not self._applies:
@@ -49,7 +54,7 @@ class Stepper:
         return result
 
     def before_optimizer(self, learning_rate: float) -> None:
-        self._learning_rate = learning_rate if self._applies else 0.0
+        self._learning_rate = learning_rate if self._applies and self._as_drawn else 0.0
         if self.choices.l2 == "decoupled":
             self._before = [shard.clone() for shard in self._moving_shards()]
         if self._progress and self._learning_rate:
@@ -62,6 +67,7 @@ class Stepper:
         if self._progress and self._learning_rate:
             progress = self._progress.after(self.result, self._learning_rate)
             self.choices.planner.feedback(self.result.plan, progress, self._longest_sequences())
+        self.course.leave(self.result.number)
 
     def _longest_sequences(self) -> dict[str, int]:
         """Over the global batch. The rewards are global too, so every rank's sampler learns the same."""
@@ -107,10 +113,12 @@ class Stepper:
     def state_dict(self) -> dict[str, Any]:
         # As JSON, since checkpoints are loaded without unpickling objects such as numpy's numbers.
         return {name: json.dumps(part.state_dict()) for name, part in self._stateful().items()} | {
-            "skipped": [self.skipped, self._skips_in_a_row]
+            "course": self.course.state_dict(),
+            "skipped": [self.skipped, self._skips_in_a_row],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.course.load_state_dict(state["course"])
         for name, part in self._stateful().items():
             part.load_state_dict(json.loads(state[name]))
         self.skipped, self._skips_in_a_row = state["skipped"]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from datasets import Dataset
@@ -91,14 +91,18 @@ def sharing_input(tasks: Iterable[Task], datasets: Mapping[str, Dataset], *keys:
 
 
 def sources(
-    tokenizer: Tokenizer, tasks: Sequence[Task], datasets: Mapping[str, Dataset], collators: Mapping[str, Any]
+    tokenizer: Tokenizer,
+    tasks: Sequence[Task],
+    datasets: Mapping[str, Dataset],
+    collators: Mapping[str, Any],
+    noisy: Collection[str] = (),
 ) -> list[Source]:
-    """Tokenise the training rows of each group of tasks once."""
+    """Tokenise the rows of each group of tasks once. A noisy task draws rows by its own rules, so it stays alone."""
+    alone = {*collators, *noisy}
     found = []
-    groups = sharing_input(
-        tasks, datasets, lambda task: task.batch_size, lambda task: task.name in collators and task.name
-    )
-    for group in groups:
+    for group in sharing_input(
+        tasks, datasets, lambda task: task.batch_size, lambda task: task.name in alone and task.name
+    ):
         first = group[0]
         table = tokenizer(datasets[first.name], group)
         collator = collators.get(first.name)

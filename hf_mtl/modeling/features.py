@@ -1,0 +1,30 @@
+"""The backbone's view of each unit, for small models fitted on top of it."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.packing import Pack, Part
+from ..data.rows import Rows
+from ..tasks import Task
+from .model import MultiTaskModel
+
+
+def logits_and_features(model: MultiTaskModel, rows: Rows, task: Task) -> tuple[Tensor, Tensor]:
+    """Logits, and [units, 2, width]: the last hidden state at the unit's token, and its mean over the unit's row.
+
+    Under `model.packing`, `prune` must be off.
+    """
+    outputs: list[Tensor] = []
+    pack = Pack([Part(rows, (task.name,))])
+    with model.backbone.register_forward_hook(lambda module, inputs, output: outputs.append(output[0])):
+        (answer,) = model(pack)
+    tokens = len(rows.input_ids)
+    if len(outputs[0]) == 1:
+        states = outputs[0][0, :tokens].float().cpu()
+    else:
+        states = outputs[0].float().cpu()[torch.from_numpy(np.arange(outputs[0].shape[1]) < rows.lengths[:, None])]
+    token_rows = torch.from_numpy(pack.token_rows[:tokens])
+    means = torch.zeros(len(rows), states.shape[1]).index_add_(0, token_rows, states) / token_rows.bincount()[:, None]
+    own = states[rows.word_tokens if task.spec.per_word else rows.first_tokens]
+    return answer.logits.cpu(), torch.stack([own, means[answer.unit_rows]], 1)

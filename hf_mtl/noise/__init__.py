@@ -1,0 +1,41 @@
+"""Learning from labels that are partly wrong, with the help of a few trusted rows."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..choices import choose
+from .base import Labels, Lesson, NoiseMethod, Situation, StageName, View
+from .correction import Correction
+from .finish import Finish, trusted_finish
+from .steering import Masking, Projection
+
+__all__ = [
+    "Correction",
+    "Finish",
+    "Labels",
+    "Lesson",
+    "Masking",
+    "NoiseMethod",
+    "Projection",
+    "Situation",
+    "StageName",
+    "View",
+    "noise_method",
+    "trusted_finish",
+]
+
+
+@dataclass
+class Unsteered(NoiseMethod):
+    """Trusted rows only replace the labels of the training rows that they repeat, and serve the finish."""
+
+    name = "none"
+    finishes = True
+
+
+NOISE_METHODS: dict[str, type[NoiseMethod]] = {cls.name: cls for cls in (Unsteered, Projection, Masking, Correction)}
+
+
+def noise_method(choice: Any) -> NoiseMethod:
+    """Build the noise method given as a name, a mapping or an object."""
+    return choose("noise_method", choice, NoiseMethod, NOISE_METHODS)

@@ -1,0 +1,82 @@
+"""What a noise method decides: the stages of a run, and what its task trains on in each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from torch import Tensor
+
+# In the order in which they run. After a warm-up, `main` starts from the initial weights again.
+StageName = Literal["warm_up", "calibration", "main", "self_training", "finish"]
+
+
+@dataclass
+class Labels:
+    """A noisy task's targets. The trusted rows are numbered on from the training rows, and so are their units."""
+
+    noisy: Tensor  # [training units, …] as the user gave them
+    trusted: Tensor  # [trusted units, …]
+    unit_counts: np.ndarray  # [training rows + trusted rows]
+    training_rows: np.ndarray  # those that have a label
+    trusted_rows: np.ndarray  # likewise
+    repeats: np.ndarray  # [training units] the place in `trusted` of the same unit of an equal row, or -1
+    classes: int | None  # None unless each unit has one class
+
+    def checked(self) -> Tensor:
+        """The training targets, with the trusted label winning wherever a row has both."""
+        targets = self.noisy.clone()
+        repeated = np.flatnonzero(self.repeats >= 0)
+        targets[repeated] = self.trusted[self.repeats[repeated]]
+        return targets
+
+
+@dataclass
+class Lesson:
+    """What a noisy task trains on in one stage."""
+
+    rows: np.ndarray  # one pass of its stream; a row may occur several times
+    targets: Tensor | None = None  # of the training units, perhaps soft; by default `Labels.checked`
+    batch_size: int | None = None  # over all ranks and micro-batches; by default the task's own
+
+
+@dataclass
+class View:
+    """The model's outputs for all units, training and trusted."""
+
+    logits: Tensor
+    features: Tensor | None = None  # [units, 2, width]: at the unit's own token, and the mean over its row
+
+
+@dataclass
+class Situation:
+    """What a method may use to plan a stage."""
+
+    labels: Labels
+    look: Callable[..., View]  # runs the model as it is now; `features=True` asks for those too
+    memory: dict[str, Tensor] = field(default_factory=dict)  # the method's notes, which checkpoints keep
+
+
+class NoiseMethod:
+    """How a task's trusted rows steer its noisy ones. Methods hold options only; state goes in `Situation.memory`."""
+
+    name = "custom"
+    citation = ""
+    finishes = False  # what `trusted_finish: auto` means for it
+    needs_classes = False
+
+    def stages(self, steps: int, labels: Labels) -> dict[StageName, int]:
+        """The stages that it needs before the finish, and their lengths, for a schedule of `steps`."""
+        return {"main": steps}
+
+    def lesson(self, stage: StageName, situation: Situation) -> Lesson:
+        """Called as each stage but the finish begins, also those that only another task's method asked for."""
+        return Lesson(situation.labels.training_rows)
+
+    def steers(self, step: int, steps: int) -> bool:
+        """Whether the trusted rows' gradient acts on this step of the main stage."""
+        return False
+
+    def finish_weight(self, situation: Situation) -> float:
+        """How much of what an automatic finish changed in the weights is kept."""
+        return 1.0

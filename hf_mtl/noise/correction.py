@@ -1,0 +1,64 @@
+"""Estimate how labels get corrupted, and train on what the true ones probably are."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
+from torch.nn import functional
+
+from .base import Labels, Lesson, NoiseMethod, Situation, StageName
+from .finish import Finish
+
+
+def posterior(probabilities: Tensor, confusion: Tensor, noisy: Tensor) -> Tensor:
+    """P(true class | text, noisy label). `confusion[c, y]` is the chance that class c gets the label y."""
+    return functional.normalize(probabilities * confusion.T[noisy], p=1, dim=1, eps=1e-30)
+
+
+def corrected(probabilities: Tensor, noisy: Tensor, rounds: int = 10) -> tuple[Tensor, Tensor]:
+    """The posterior and the confusion matrix, by expectation maximisation."""
+    classes = probabilities.shape[1]
+    prior = torch.eye(classes) + 1 / classes  # keeps a class without rows finite, and on its own label
+    estimate = probabilities
+    for _ in range(rounds):
+        confusion = functional.normalize(prior + torch.zeros_like(prior).index_add_(0, noisy, estimate).T, p=1, dim=1)
+        estimate = posterior(probabilities, confusion, noisy)
+    return estimate, confusion
+
+
+def soft(targets: Tensor, classes: int) -> Tensor:
+    """Class indices as distributions. A blank becomes a row of zeros."""
+    return functional.one_hot(targets.clamp(min=0), classes).float() * (targets >= 0)[:, None]
+
+
+@dataclass
+class Correction(NoiseMethod):
+    name = "correction"
+    citation = "Dawid and Skene (1979), Maximum Likelihood Estimation of Observer Error-Rates Using the EM Algorithm"
+    needs_classes = True
+
+    warm_up: PositiveFloat = 0.5  # as a share of the schedule
+    temperature: PositiveFloat = 2.0
+    rounds: PositiveInt = 10
+
+    def stages(self, steps: int, labels: Labels) -> dict[StageName, int]:
+        return {"warm_up": math.ceil(self.warm_up * steps), "calibration": Finish().steps(labels), "main": steps}
+
+    def lesson(self, stage: StageName, situation: Situation) -> Lesson:
+        labels = situation.labels
+        if stage == "warm_up":
+            return Lesson(labels.training_rows)
+        if stage == "calibration":
+            return Finish().lesson(labels)
+        if stage == "main":
+            assert labels.classes is not None
+            logits = situation.look().logits[: len(labels.noisy)]
+            doubtful = torch.from_numpy(np.asarray(labels.repeats < 0)) & (labels.noisy >= 0)
+            targets = soft(labels.checked(), labels.classes)
+            probabilities = (logits[doubtful] / self.temperature).softmax(1)
+            targets[doubtful], _ = corrected(probabilities, labels.noisy[doubtful], self.rounds)
+            situation.memory["targets"] = targets
+        return Lesson(labels.training_rows, situation.memory["targets"])
