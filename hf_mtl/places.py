@@ -21,7 +21,11 @@ def remember_lines(dataset: "Dataset", lines: Sequence[int]) -> None:
 
 def select_rows(dataset: "Dataset", rows: np.ndarray) -> "Dataset":
     """Some of the rows, which messages go on calling by their first numbers."""
-    selected = dataset.select(rows, keep_in_memory=True)
+    if dataset.cache_files or dataset._indices is not None:
+        selected = dataset.select(rows, keep_in_memory=True)
+    else:  # a copy, because `select` would make every later read gather its rows one by one
+        table = dataset.data.table.take(rows).replace_schema_metadata()  # which may hold the whole's fingerprint
+        selected = type(dataset)(table, info=dataset.info)
     _origins[selected] = _origin(dataset, rows)
     return selected
 

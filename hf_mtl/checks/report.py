@@ -8,7 +8,7 @@ import numpy as np
 from datasets import Dataset
 
 from ..data.tokenizing import tokenize
-from ..places import source_name
+from ..places import select_rows, source_name
 from ..tasks import Task, describe
 from .problems import Problem
 from .scan import Labels
@@ -34,7 +34,7 @@ def summarize(task: Task, dataset: Dataset, tokenizer: Any = None) -> SplitSumma
     if tokenizer is not None and task.max_length:
         if len(dataset) > _SAMPLE_ROWS:
             rows = np.random.default_rng(0).choice(len(dataset), _SAMPLE_ROWS, replace=False)
-            dataset = dataset.select(np.sort(rows), keep_in_memory=True)
+            dataset = select_rows(dataset, np.sort(rows))
         table = tokenize(dataset, [replace(task, max_length=task.max_length + 1)], tokenizer, with_labels=False)
         summary.too_long = float(np.mean(table.sizes("input_ids") > task.max_length))
     return summary

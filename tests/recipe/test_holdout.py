@@ -2,9 +2,11 @@ import random
 from collections import Counter
 
 import numpy as np
+import pytest
 from datasets import Dataset
 
 from hf_mtl import Task
+from hf_mtl.data.reading import read_table
 from hf_mtl.places import rows_in
 from hf_mtl.recipe.holdout import hold_out
 from hf_mtl.tasks import resolve_task
@@ -69,3 +71,16 @@ def test_tasks_that_share_a_dataset_still_do():
     assert (len(set(map(id, train.values()))), list(held)) == (1, ["mood", "size"])
     assert held["mood"] is held["size"]
     assert Counter(held["mood"]["mood"]) == dict.fromkeys(toys.MOODS, 3)
+
+
+@pytest.mark.parametrize("source", ["a.parquet", "saved"])
+def test_the_two_parts_keep_their_class_names_and_are_told_apart(tmp_path, source):
+    data = toys.sentences(60).class_encode_column("mood")
+    data.to_parquet(tmp_path / "a.parquet")
+    data.save_to_disk(tmp_path / "saved")
+    data = read_table(tmp_path / source)
+    train, held = (
+        part["mood"] for part in hold_out([resolve_task(Task("mood"), data)], {"mood": data}, ["mood"], 0.1, 0)
+    )
+    assert (len(train), len(held), held.features) == (54, 6, data.features)
+    assert len({part._fingerprint for part in (data, train, held)}) == 3
