@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..choices import choose
+from .auto import Auto
 from .base import Labels, Lesson, NoiseMethod, Situation, StageName, View
 from .correction import Correction
 from .finish import Finish, trusted_finish
 from .steering import Masking, Projection
 
 __all__ = [
+    "Auto",
     "Correction",
     "Finish",
     "Labels",
@@ -33,7 +35,9 @@ class Unsteered(NoiseMethod):
     finishes = True
 
 
-NOISE_METHODS: dict[str, type[NoiseMethod]] = {cls.name: cls for cls in (Unsteered, Projection, Masking, Correction)}
+NOISE_METHODS: dict[str, type[NoiseMethod]] = {
+    cls.name: cls for cls in (Auto, Unsteered, Projection, Masking, Correction)
+}
 
 
 def noise_method(choice: Any) -> NoiseMethod:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 from torch import Tensor
@@ -29,6 +29,15 @@ class Labels:
         repeated = np.flatnonzero(self.repeats >= 0)
         targets[repeated] = self.trusted[self.repeats[repeated]]
         return targets
+
+    @property
+    def unit_rows(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.unit_counts)), self.unit_counts)
+
+    @property
+    def new_trusted_rows(self) -> np.ndarray:
+        """Those that repeat no training row."""
+        return np.setdiff1d(self.trusted_rows, self.unit_rows[len(self.noisy) + self.repeats[self.repeats >= 0]])
 
 
 @dataclass
@@ -63,7 +72,12 @@ class NoiseMethod:
     name = "custom"
     citation = ""
     finishes = False  # what `trusted_finish: auto` means for it
+    longest_finish: ClassVar[float | None] = None  # limits an automatic one, as a share of the schedule
     needs_classes = False
+
+    def suited_to(self, labels: Labels) -> "NoiseMethod":
+        """The method that runs for a task with these labels."""
+        return self
 
     def stages(self, steps: int, labels: Labels) -> dict[StageName, int]:
         """The stages that it needs before the finish, and their lengths, for a schedule of `steps`."""
@@ -78,5 +92,21 @@ class NoiseMethod:
         return False
 
     def finish_weight(self, situation: Situation) -> float:
-        """How much of what an automatic finish changed in the weights is kept."""
-        return 1.0
+        """How much of what an automatic finish changed in the weights is kept.
+
+        Rows that were picked as suspects are those that the model gets wrong, and training on them alone can turn
+        it upside down. So this is how typical the trusted rows are of the training rows.
+        """
+        labels = situation.labels
+        if not labels.classes or (labels.repeats < 0).all():
+            return 1.0
+        return typicality(situation.look().logits.log_softmax(1), labels)
+
+
+def typicality(log_probabilities: Tensor, labels: Labels) -> float:
+    """1 if the checked training units' given labels are as plausible as any, and near 0 if they are the least so."""
+    labelled = (labels.noisy >= 0).nonzero()[:, 0]
+    ranks = log_probabilities[labelled, labels.noisy[labelled]].argsort(stable=True).argsort().numpy()
+    checked = ranks[labels.repeats[labelled.numpy()] >= 0]
+    # A random sample's mean rank is a half; the slack of 2.5 keeps chance from counting against it.
+    return min(1.0, 2.5 * float(checked.mean() + 0.5) / len(ranks)) if len(checked) else 1.0

@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
-from torch.nn import functional
 
 from .base import Labels, Lesson, NoiseMethod, Situation, StageName
 from .finish import Finish
+from .posterior import normalised, soft
 
 
 def posterior(probabilities: Tensor, confusion: Tensor, noisy: Tensor) -> Tensor:
     """P(true class | text, noisy label). `confusion[c, y]` is the chance that class c gets the label y."""
-    return functional.normalize(probabilities * confusion.T[noisy], p=1, dim=1, eps=1e-30)
+    return normalised(probabilities * confusion.T[noisy])
 
 
 def corrected(probabilities: Tensor, noisy: Tensor, rounds: int = 10) -> tuple[Tensor, Tensor]:
@@ -24,14 +24,9 @@ def corrected(probabilities: Tensor, noisy: Tensor, rounds: int = 10) -> tuple[T
     prior = torch.eye(classes) + 1 / classes  # keeps a class without rows finite, and on its own label
     estimate = probabilities
     for _ in range(rounds):
-        confusion = functional.normalize(prior + torch.zeros_like(prior).index_add_(0, noisy, estimate).T, p=1, dim=1)
+        confusion = normalised(prior + torch.zeros_like(prior).index_add_(0, noisy, estimate).T)
         estimate = posterior(probabilities, confusion, noisy)
     return estimate, confusion
-
-
-def soft(targets: Tensor, classes: int) -> Tensor:
-    """Class indices as distributions. A blank becomes a row of zeros."""
-    return functional.one_hot(targets.clamp(min=0), classes).float() * (targets >= 0)[:, None]
 
 
 @dataclass
@@ -52,7 +47,7 @@ class Correction(NoiseMethod):
         if stage == "warm_up":
             return Lesson(labels.training_rows)
         if stage == "calibration":
-            return Finish().lesson(labels)
+            return Finish().lesson(situation)
         if stage == "main":
             assert labels.classes is not None
             logits = situation.look().logits[: len(labels.noisy)]

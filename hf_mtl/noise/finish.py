@@ -5,11 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
 
 from ..choices import build
 from ..errors import unknown
-from .base import Labels, Lesson
+from .base import Labels, Lesson, Situation
+from .posterior import soft
 
 
 @dataclass
@@ -18,11 +21,31 @@ class Finish:
     batch_size: PositiveInt = 32
     learning_rate_factor: PositiveFloat = 0.5
 
-    def lesson(self, labels: Labels) -> Lesson:
-        return Lesson(labels.trusted_rows, batch_size=min(self.batch_size, len(labels.trusted_rows)))
+    def lesson(self, situation: Situation) -> Lesson:
+        """The trusted rows, under the method's own beliefs about the training rows if it left any as `targets`."""
+        labels, rows = situation.labels, situation.labels.trusted_rows
+        targets = situation.memory.get("targets")
+        if targets is not None:
+            rows = trusted_and_stand_ins(labels, targets)
+        elif labels.classes and not np.isin(labels.noisy[labels.noisy >= 0], labels.trusted).all():
+            probabilities = situation.look().logits[: len(labels.noisy)].softmax(1)
+            rows = trusted_and_stand_ins(labels, soft(labels.checked(), labels.classes) * (1 + probabilities) / 2)
+        return Lesson(rows, targets, min(self.batch_size, len(rows)))
 
     def steps(self, labels: Labels) -> int:
         return math.ceil(self.epochs * max(len(labels.trusted_rows) / self.batch_size, 1))
+
+
+def trusted_and_stand_ins(labels: Labels, beliefs: Tensor) -> np.ndarray:
+    """The trusted rows and, for each class that they lack, its surest training rows, lest it be unlearnt."""
+    trusted = labels.trusted[labels.trusted >= 0]
+    sureness, likeliest = beliefs.max(1)
+    owners, rows = labels.unit_rows, [labels.trusted_rows]
+    for absent in np.setdiff1d(likeliest[sureness > 0], trusted):
+        units = ((likeliest == absent) & (sureness > 0)).nonzero()[:, 0]
+        due = math.ceil(len(trusted) * len(units) / (sureness > 0).sum().item())
+        rows.append(owners[units[sureness[units].argsort(descending=True, stable=True)[:due]].numpy()])
+    return np.unique(np.concatenate(rows))
 
 
 def trusted_finish(choice: Any) -> Finish | None:

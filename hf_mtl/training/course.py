@@ -14,7 +14,7 @@ from ..data.relabelling import Relabelled
 from ..data.streams import RowStream
 from ..gradients.shards import sharded_like, whole
 from ..noise import Finish, Lesson, Masking, Projection, Situation, StageName, View
-from ..noise.correction import soft
+from ..noise.posterior import soft
 from ..step.steering import Steer
 from .noisy_tasks import NoisyTask
 
@@ -38,7 +38,7 @@ class Stage:
 def plan_stages(noisy: Sequence[NoisyTask], steps: int) -> list[Stage]:
     """Every stage that some task needs, as long as the longest asks, for a schedule of `steps`."""
     asked: list[Mapping[StageName, int]] = [own.method.stages(steps, own.labels) for own in noisy] or [{"main": steps}]
-    asked += [{"finish": own.finish.steps(own.labels)} for own in noisy if own.finish]
+    asked += [{"finish": own.finish_steps(steps)} for own in noisy]
     finish = next((own.finish for own in noisy if own.finish), Finish())
     stages, start = [], 0
     for name in _STAGES:
@@ -68,6 +68,7 @@ class Course:
         self._situations = {own.task.name: Situation(own.labels, partial(look, own)) for own in noisy}
         self._lessons: dict[str, Lesson] = {}
         self._weights: list[Tensor] = []  # whole and on the CPU: the initial ones, later those before the finish
+        self._kept_of_finish = 1.0
 
     def enter(self, step: int) -> bool:
         """Make ready for this step. True if a later stage begins with it, which takes a fresh optimiser."""
@@ -80,17 +81,19 @@ class Course:
             if stage.name != "finish":
                 self._teach(own, own.method.lesson(stage.name, self._situations[own.task.name]))
             elif own.finish:
-                self._teach(own, own.finish.lesson(own.labels))
+                self._teach(own, own.finish.lesson(self._situations[own.task.name]))
         if stage.name == "main" and self._weights:
             self._move_weights(1.0)
-        elif stage.name == "warm_up" or (stage.name == "finish" and self._finish_weight() < 1):
+        if stage.name == "finish":
+            self._kept_of_finish = self._finish_weight()
+        if stage.name == "warm_up" or self._kept_of_finish < 1:
             self._weights = [whole(parameter.detach()).to("cpu", copy=True) for parameter in self._parameters]
         return step > 0
 
     def leave(self, step: int) -> None:
         """Call after each step."""
         if self.stage and self.stage.name == "finish" and step == self.stage.steps[-1] and self._weights:
-            self._move_weights(1 - self._finish_weight())
+            self._move_weights(1 - self._kept_of_finish)
 
     def required_tasks(self) -> list[str]:
         """The tasks that this stage is for, whatever the sampler draws."""
@@ -144,6 +147,7 @@ class Course:
         return {
             "stage": self.stage and self.stage.name,
             "weights": self._weights,
+            "kept_of_finish": self._kept_of_finish,
             "memory": {name: situation.memory for name, situation in self._situations.items()},
             "lessons": {
                 n: (torch.from_numpy(own.rows), own.targets, own.batch_size) for n, own in self._lessons.items()
@@ -153,7 +157,7 @@ class Course:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Call before the feed's own state is loaded."""
         self.stage = next((stage for stage in self.stages if stage.name == state["stage"]), None)
-        self._weights = state["weights"]
+        self._weights, self._kept_of_finish = state["weights"], state["kept_of_finish"]
         for own in self._noisy if self.stage else ():
             self._situations[own.task.name].memory = state["memory"][own.task.name]
             rows, targets, batch_size = state["lessons"][own.task.name]

@@ -1,5 +1,6 @@
 """Pair each noisy task with its trusted rows and its noise method."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,11 @@ class NoisyTask:
     finish: Finish | None
     finish_is_automatic: bool
 
+    def finish_steps(self, schedule: int) -> int:
+        steps = self.finish.steps(self.labels) if self.finish else 0
+        share = self.method.longest_finish if self.finish_is_automatic else None
+        return steps if share is None else min(steps, math.ceil(share * schedule))
+
 
 def _is(choice: Any, *names: str) -> bool:
     return isinstance(choice, str | None) and str(choice).lower() in names
@@ -46,9 +52,10 @@ def noisy_tasks(args: MultiTaskConfig, sources: Sequence[Source], trusted: Mappi
                     raise task.error("its noise_method needs trusted rows. Give it some, or leave the method out.")
                 continue
             method = noise_method(args.noise_method if task.noise_method is None else task.noise_method)
-            if method.needs_classes and not task.spec.categorical:
-                raise task.error(f"{method.name!r} needs one class for each label. Use 'auto' or 'masking'.")
             labels = _labels(task, source, Source(trusted[task.name], [task]))
+            method = method.suited_to(labels)
+            if method.needs_classes and not labels.classes:
+                raise task.error(f"{method.name!r} needs one class for each label. Use 'auto' or 'masking'.")
             own_finish = (Finish() if method.finishes else None) if automatic else finish
             rows = Joined(source.rows, trusted[task.name])
             found.append(NoisyTask(task, number, rows, labels, method, own_finish, automatic))
@@ -79,7 +86,7 @@ def _labels(task: Task, training: Source, trusted: Source) -> Labels:
         training_rows=training.labelled_rows,
         trusted_rows=len(counts) + trusted.labelled_rows,
         repeats=repeats,
-        classes=len(task.labels or ()) if task.spec.categorical and not targets.is_floating_point() else None,
+        classes=len(task.labels) if task.labels and task.spec.categorical and not targets.is_floating_point() else None,
     )
 
 

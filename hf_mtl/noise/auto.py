@@ -1,0 +1,91 @@
+"""The default method: find the believable labels, train a teacher on them, and let it relabel the rest."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .base import Labels, Lesson, NoiseMethod, Situation, StageName
+from .finish import trusted_and_stand_ins
+from .posterior import noisy_log_probabilities, normalised, soft, true_probabilities, unit_features
+from .steering import Masking
+
+_MOST_TRUSTED_SHARE = 0.25  # of the teacher's rows; the student gets a fifth of the teacher's share
+
+
+@dataclass
+class Auto(NoiseMethod):
+    """Each intervention grows with the estimated noise rate, so that clean labels are left alone."""
+
+    name = "auto"
+    finishes = True
+    longest_finish = 0.1
+
+    def suited_to(self, labels: Labels) -> NoiseMethod:
+        return self if labels.classes else Masking()
+
+    def stages(self, steps: int, labels: Labels) -> dict[StageName, int]:
+        half = math.ceil(steps / 2)
+        return {"warm_up": half, "main": half, "self_training": math.ceil(2 * steps / 3)}
+
+    def lesson(self, stage: StageName, situation: Situation) -> Lesson:
+        labels = situation.labels
+        if stage in ("warm_up", "calibration"):
+            # Uncorrected, so that the model treats checked rows like the rest. Its weights are dropped afterwards.
+            return Lesson(labels.training_rows, labels.noisy)
+        return _teacher_lesson(situation) if stage == "main" else _student_lesson(situation)
+
+    def finish_weight(self, situation: Situation) -> float:
+        return min(1.0, 2 * situation.memory["noise_rate"].item())
+
+
+def _teacher_lesson(situation: Situation) -> Lesson:
+    """The given labels, each as often as it and its class deserve belief."""
+    labels, view = situation.labels, situation.look(features=True)
+    features = unit_features(view)
+    log_noisy = noisy_log_probabilities(view.logits, features, labels.noisy)
+    beliefs = _with_trusted(true_probabilities(log_noisy, features, labels), labels)
+    given = soft(labels.noisy, beliefs.shape[1])
+    kept = (beliefs * given).sum(1)
+    situation.memory.update(targets=beliefs, noise_rate=1 - kept.sum() / given.sum())
+    reliability = kept @ given / given.sum(0).clamp(min=1)
+    weights = kept * (given @ reliability) ** 4
+    weights[labels.repeats >= 0] = 1.0
+    # Rows are drawn by their best unit, and the others' targets scaled down, which scales their losses.
+    owners = torch.from_numpy(labels.unit_rows[: len(weights)])
+    row_weights = torch.zeros(len(labels.unit_counts)).scatter_reduce(0, owners, weights, "amax")
+    targets = soft(labels.checked(), beliefs.shape[1]) * (weights / row_weights[owners].clamp(min=1e-30))[:, None]
+    rows = evenly_drawn(labels.training_rows, row_weights.numpy()[labels.training_rows] + 1e-9)
+    return Lesson(_mixed(rows, situation, _trusted_share(situation)), targets)
+
+
+def _student_lesson(situation: Situation) -> Lesson:
+    labels, memory = situation.labels, situation.memory
+    teacher = situation.look().logits[: len(labels.noisy)].softmax(1)
+    memory["targets"] = _with_trusted(normalised((teacher + 1e-9) * memory["targets"].sqrt()), labels)
+    return Lesson(_mixed(labels.training_rows, situation, _trusted_share(situation) / 5), memory["targets"])
+
+
+def _with_trusted(beliefs: Tensor, labels: Labels) -> Tensor:
+    repeated = torch.from_numpy(labels.repeats >= 0)
+    return torch.where(repeated[:, None], soft(labels.checked(), beliefs.shape[1]), beliefs)
+
+
+def _trusted_share(situation: Situation) -> float:
+    return min(_MOST_TRUSTED_SHARE, 2 * situation.memory["noise_rate"].item())
+
+
+def _mixed(rows: np.ndarray, situation: Situation, share: float) -> np.ndarray:
+    """`rows` with enough trusted ones to make up `share`. Those that are no training rows come at least once."""
+    labels = situation.labels
+    anchors = trusted_and_stand_ins(labels, situation.memory["targets"])
+    times = round(len(rows) * share / (1 - share) / len(anchors))
+    return np.concatenate([rows, np.tile(anchors, times) if times else labels.new_trusted_rows])
+
+
+def evenly_drawn(rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """As many rows again, each within one of its expected number of draws."""
+    bounds = np.cumsum(weights, dtype=np.float64)
+    return rows[np.searchsorted(bounds, (np.arange(len(rows)) + 0.5) / len(rows) * bounds[-1])]
