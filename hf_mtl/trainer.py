@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from .errors import UserError, unknown
 from .gradients.engine import LoopEngine
 from .modeling.loading import assemble, saved_model
 from .modeling.model import MultiTaskModel
+from .sampling.draw_log import write_draws
 from .step import Step
 from .step.passes import Passes
 from .step.paths import choose_engine
@@ -278,6 +280,11 @@ class MultiTaskTrainer(StagedTrainer):
             figures = self._stepper.figures()
             logs.update({name: value for name, value in figures.items() if not (self._stock_script and "/" in name)})
         super().log(logs, start_time)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        super().save_model(output_dir, _internal_call)
+        if self.args.should_save and self.state.global_step and not self._stock_script:
+            write_draws(Path(output_dir or self.args.output_dir), self._choices.planner.draws)
 
     # Evaluating
 

@@ -5,8 +5,10 @@ from typing import Any
 from ..choices import choose
 from .all_tasks import AllTasks
 from .base import SIGNALS, Arm, Outcome, TaskSampler
+from .counterfactual import Counterfactual
 from .exp3 import Exp3
 from .fixed import Fixed
+from .flad import Flad
 from .planner import Planner
 from .proportional import Proportional
 from .temperature import Temperature
@@ -15,7 +17,7 @@ from .uniform import Uniform
 __all__ = ["SIGNALS", "Arm", "Outcome", "Planner", "TaskSampler", "task_sampler"]
 
 SAMPLERS: dict[str, type[TaskSampler]] = {
-    cls.name: cls for cls in (AllTasks, Fixed, Uniform, Proportional, Temperature, Exp3)
+    cls.name: cls for cls in (AllTasks, Fixed, Uniform, Proportional, Temperature, Exp3, Flad, Counterfactual)
 }
 
 

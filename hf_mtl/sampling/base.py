@@ -1,6 +1,6 @@
 """What a task sampler is handed, and what it returns."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,11 @@ SIGNALS = (
     "mean_prediction_gain",
     "l2_gain",
     "gradient_l2_gain",
+    "alignment",
+    "magnitude",
+    "alignment_and_magnitude",
+    "learnability",
+    "loss",
 )
 
 
@@ -47,6 +52,7 @@ class TaskSampler:
     name = "custom"
     citation = ""  # one plain line for the model card
     takes_all = False  # each task supplies one batch per step, and nothing is drawn
+    takes_primaries = False  # each primary does, and only auxiliaries are drawn
     draws: int | None = None  # per step and pool; None is the fewest that the gradient method allows
     signal: str | None = None  # one of SIGNALS, if the policy learns through `update`
 
@@ -80,6 +86,12 @@ class DrawingSampler(TaskSampler):
 
     def __post_init__(self) -> None:
         self._require(self.draws is None or self.draws >= 1, "draws", "at least 1")
+
+    def _by_name(self, values: np.ndarray) -> dict[str, Any]:
+        return {arm.name: value for arm, value in zip(self.arms, values.tolist(), strict=True)}
+
+    def _by_position(self, values: Mapping[str, Any]) -> np.ndarray:
+        return np.array([values[arm.name] for arm in self.arms])
 
     def _require(self, holds: bool, option: str, expected: str) -> None:
         if not holds:

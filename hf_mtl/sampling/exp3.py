@@ -55,10 +55,10 @@ class Exp3(DrawingSampler):
         self._log_weights = np.log((1 - alpha) * weights + alpha * (weights.sum() - weights) / (len(weights) - 1))
 
     def state_dict(self) -> dict[str, Any]:
-        log_weights = {arm.name: weight for arm, weight in zip(self.arms, self._log_weights.tolist(), strict=True)}
+        log_weights = self._by_name(self._log_weights)
         return {"log_weights": log_weights, "updates": self._updates, "history": asdict(self._history)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._log_weights = np.array([state["log_weights"][arm.name] for arm in self.arms])
+        self._log_weights = self._by_position(state["log_weights"])
         self._updates = state["updates"]
         self._history = Reservoir(list(state["history"]["values"]), state["history"]["seen"])

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..errors import UserError
 from .base import Arm, TaskSampler
+from .draw_log import Draw
 from .pool import Pool
 
 SEED_DOMAIN = 0x706C616E  # keeps these draws independent of others made from the run's seed
@@ -22,12 +23,15 @@ class Planner:
         sampler.check(arms)
         self.sampler, self.arms, self.seed = sampler, tuple(arms), seed
         self._members: dict[str, list[Arm]] = {}
-        if not sampler.takes_all:
-            for arm in arms:
+        self._always: dict[str, int] = {}
+        for arm in arms:
+            if sampler.takes_all or (sampler.takes_primaries and arm.primary):
+                self._always[arm.name] = 1
+            else:
                 role = "primary" if arm.primary else "auxiliary"
-                self._members.setdefault(role if by_role else "trained", []).append(arm)
-        # Two pools already give two distinct tasks.
-        self._distinct = min_distinct > 1 and len(self._members) == 1
+                self._members.setdefault(role if by_role or sampler.takes_primaries else "trained", []).append(arm)
+        # Two pools, or a pool and a task in every step, already give two distinct tasks.
+        self._distinct = min_distinct > 1 and len(self._members) == 1 and not self._always
         self.start(total_steps=1)  # the run's length depends on the initial policy, so it is not known yet
         self.steps_per_epoch = self._steps_per_epoch()
         self.signal = sampler.signal if any(pool.has_choice for pool in self._pools.values()) else None
@@ -40,17 +44,22 @@ class Planner:
 
     def start(self, total_steps: int) -> None:
         """Reset the policies for a run of this length."""
+        self.draws: list[Draw] = []
         self._pools = {
             label: Pool(self.sampler, arms, self._distinct, total_steps) for label, arms in self._members.items()
         }
 
     def plan(self, step: int) -> dict[str, int]:
         """The number of draws of each drawn task. Depends only on the seed, the step and the policies' state."""
-        if self.sampler.takes_all:
-            return {arm.name: 1 for arm in self.arms}
         generator = np.random.default_rng([SEED_DOMAIN, self.seed, step])
         counts = {name: count for pool in self._pools.values() for name, count in pool.draw(generator).items()}
+        counts |= self._always
         return {arm.name: counts[arm.name] for arm in self.arms if arm.name in counts}
+
+    def record(self, step: int, plan: Mapping[str, int], losses: Mapping[str, float]) -> None:
+        """Add the latest plan to `draws`. Call before `feedback`, which changes the probabilities."""
+        shares = self.probabilities()
+        self.draws += [Draw(step, name, plan[name], shares.get(name, 1.0), loss) for name, loss in losses.items()]
 
     def feedback(self, plan: Mapping[str, int], progress: Mapping[str, float], longest: Mapping[str, int]) -> None:
         """Report on the latest plan. A task whose progress is missing or not finite earns nothing."""
@@ -66,10 +75,11 @@ class Planner:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        return {label: pool.policy.state_dict() for label, pool in self._pools.items()}
+        return {label: pool.policy.state_dict() for label, pool in self._pools.items()} | {"draws": list(self.draws)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Call after `start`."""
+        self.draws = [Draw(*draw) for draw in state["draws"]]
         for label, pool in self._pools.items():
             pool.policy.load_state_dict(state[label])
 

@@ -10,12 +10,29 @@ from ..gradients.shards import local
 from .passes import MicroBatches, Route
 from .step import Step, StepResult
 
-_FROM_GRADIENTS = ("gain", "gradient_norm", "gradient_l2_gain")
+_FROM_GRAM = ("alignment", "magnitude", "alignment_and_magnitude")
+_FROM_GRADIENTS = ("gain", "gradient_norm", "gradient_l2_gain", *_FROM_GRAM)
+_TINY = 1e-8
 _FRESH = 1  # keeps the dropout of fresh batches apart from the step's own
 
 
 def needs_task_gradients(signal: str | None) -> bool:
     return signal in _FROM_GRADIENTS
+
+
+def similarity(signal: str, gram: Tensor, target: Tensor) -> Tensor:
+    """How alike each gradient is to the combination of them that has the coefficients `target`."""
+    norms, target_norm = gram.diagonal().sqrt(), (target @ gram @ target).clamp(min=0).sqrt()
+    lengths = norms * target_norm
+    cosines = torch.where(lengths > 0, gram @ target / lengths, 0.0)
+    magnitudes = (2 * lengths + _TINY) / (norms**2 + target_norm**2 + _TINY)
+    return {"alignment": cosines, "magnitude": magnitudes}.get(signal, (1 + cosines) / 2 + magnitudes)
+
+
+def learnability(loss: float, prior_loss: float) -> float:
+    """0 for a task that is no better than ignoring the text, 0 for one that is mastered, and 1 half-way."""
+    left = loss / prior_loss if 0 < loss < prior_loss else 0.0
+    return 4 * left * (1 - left)
 
 
 class Progress:
@@ -28,7 +45,9 @@ class Progress:
         self._weights: dict[Tensor, Tensor] = {}
         tasks = [task for source in step.feed.sources for task in source.tasks]
         self._trained = [task.name for task in tasks]
-        self._primaries = [task.name for task in tasks if task.primary]
+        self._primaries = {task.name: task.weight for task in tasks if task.primary}
+        if signal == "learnability":
+            self._priors = {task.name: own.prior_loss(task) for own in step.feed.sources for task in own.tasks}
 
     def before(self, result: StepResult) -> None:
         if self._signal.endswith("prediction_gain"):
@@ -36,12 +55,21 @@ class Progress:
             self._losses = result.losses if self._signal == "prediction_gain" else self._mean_losses()
         elif self._signal == "l2_gain":  # momentum also moves embedding rows that this step did not touch
             self._weights = {p: local(p).clone() for p in self._step.passes.engine.parameters}
-        elif self._signal != "gradient_norm":
+        elif self._signal in ("gain", "gradient_l2_gain"):
             self._weights = self._step.store.snapshot()
 
     def after(self, result: StepResult, learning_rate: float) -> dict[str, float]:
         """Each drawn task's reward. With gains on a step's own tasks, an auxiliary earns the primaries' gain."""
         store, names = self._step.store, list(result.losses)
+        if self._signal == "loss":
+            return result.losses
+        if self._signal == "learnability":
+            return {name: learnability(loss, self._priors[name]) for name, loss in result.losses.items()}
+        if self._signal in _FROM_GRAM:
+            assert result.gram is not None
+            target = result.gram.new_tensor([self._primaries.get(name, 0) * result.plan[name] for name in names])
+            scores = similarity(self._signal, result.gram, target).tolist()
+            return dict(zip(names, scores, strict=True)) if target.any() else {}
         if self._signal == "gradient_norm":
             assert result.gram is not None
             squares = result.gram.diagonal() + store.head_dots(store.heads) / result.loss_scale**2
@@ -71,7 +99,7 @@ class Progress:
         if self._signal == "self_prediction_gain":
             names = list(result.plan)
         elif self._signal == "target_prediction_gain":
-            names = self._primaries
+            names = list(self._primaries)
         else:
             names = [str(np.random.default_rng([self._seed, result.number]).choice(self._trained))]
         batches = self._step.feed.draw(dict.fromkeys(names, 1), aside=result.number)

@@ -43,6 +43,8 @@ class Stepper:
         self.result = result = self.step.run(plan, number, loss_scale or 1.0, self.course.steers(number, list(plan)))
         self.journal.add(result)
         self._count_skips(result)
+        if self._applies and self._as_drawn:
+            self.choices.planner.record(number, plan, result.losses)
         if loss_scale is not None and not self._applies:
             # A scaler needs some gradient to look at, and skips the step itself on finding this one.
             first = self.step.passes.engine.parameters[0]

@@ -2,9 +2,12 @@ import copy
 
 import numpy as np
 import pytest
+import torch
+from datasets import Dataset
 
 from hf_mtl import Task, TaskSampler
 from hf_mtl.sampling import SIGNALS
+from hf_mtl.step.progress import learnability
 from tests import reference, toys
 
 
@@ -21,7 +24,10 @@ def rewards(tmp_path, monkeypatch, signal, tasks, train=None, **settings):
     return trainer, reported
 
 
-@pytest.mark.parametrize("signal", SIGNALS)
+AGAINST_THE_PRIMARIES = ("alignment", "magnitude", "alignment_and_magnitude")
+
+
+@pytest.mark.parametrize("signal", [name for name in SIGNALS if name not in (*AGAINST_THE_PRIMARIES, "learnability")])
 def test_each_signal_equals_its_definition(tmp_path, monkeypatch, signal):
     # Every row is the same, so that a fresh batch equals the step's own.
     rows = toys.sentences(3).select([0] * 8)
@@ -44,8 +50,35 @@ def test_each_signal_equals_its_definition(tmp_path, monkeypatch, signal):
         "mean_prediction_gain": list(gains.values()),
         "l2_gain": [(new @ new - old @ old) / rate],
         "gradient_l2_gain": [gradient @ old],
+        "loss": [before[name]],
     }[signal]
     assert any(reward == pytest.approx(float(value), rel=5e-3) for value in expected)
+
+
+def test_alignment_is_the_cosine_with_the_primaries_weighted_sum(tmp_path, monkeypatch):
+    tasks = toys.four_tasks(("tags", "size"))
+    tasks[0].weight = 3.0
+    train, reported = toys.datasets(tasks, 8), []
+    monkeypatch.setattr("hf_mtl.sampling.Planner.feedback", lambda self, plan, progress, _: reported.append(progress))
+    trainer = toys.trainer(tmp_path / "run", tasks, train, sampler="flad", max_steps=1)
+    initial = copy.deepcopy(trainer.model)
+    trainer.train()
+    _, gradients = reference.task_gradients(initial, train, tmp_path / "before")
+    flat = {name: reference.flat(own, list(initial.backbone.parameters())) for name, own in gradients.items()}
+    [name] = {"tags", "size"} & set(reported[0])
+    cosine = torch.cosine_similarity(flat[name], 3 * flat["mood"] + flat["animals"], dim=0)
+    assert reported[0][name] == pytest.approx(cosine.item(), abs=1e-4)
+
+
+def test_learnability_tells_real_labels_from_shuffled_ones(tmp_path, monkeypatch):
+    assert [learnability(loss, 2.0) for loss in (3, 2, 1.5, 1, 0)] == [0, 0, 0.75, 1, 0]
+    real = Dataset.from_dict({"text": toys.MOODS * 200, "mood": toys.MOODS * 200})
+    shuffled = Dataset.from_dict({"text": real[:]["text"], "mood": real.shuffle(0)[:]["mood"]})
+    tasks, train = [Task(name, text="text", label="mood") for name in "ab"], {"a": real, "b": shuffled}
+    settings = {"optim": "adamw_torch", "learning_rate": 3e-3, "max_steps": 24, "per_device_train_batch_size": 24}
+    _, reported = rewards(tmp_path, monkeypatch, "learnability", tasks, train, **settings)
+    means = {name: np.mean([own[name] for own in reported if name in own]) for name in "ab"}
+    assert means["a"] > 3 * means["b"]
 
 
 def test_the_default_reward_follows_the_true_gain_under_dropout(tmp_path, monkeypatch):

@@ -1,0 +1,1 @@
+"""Questions that take whole runs, or a whole model, to answer."""
