@@ -28,12 +28,16 @@ class MultiTaskConfig(TrainingArguments):
 
     _VALID_DICT_FIELDS: ClassVar[list[str]] = [*TrainingArguments._VALID_DICT_FIELDS, "model_init_kwargs"]
     best_metric_is_default = False
+    # A stock script's `Seq2SeqTrainingArguments` set these.
+    predict_with_generate = False
+    generation_max_length = generation_num_beams = generation_config = None
 
     per_device_eval_batch_size: int = _option(64, "Rows in an evaluation batch on each device.")
     logging_steps: float = _option(50, "Log every this many steps; below 1, a share of all steps.")
 
     max_length: int | None = _option(None, "Tokens in a sequence. By default the model's limit, at most 512.")
     model_init_kwargs: dict[str, Any] | None = _option(None, "Passed to from_pretrained when the model is a name.")
+    bottleneck: int | None = _option(None, "Let all heads read the backbone through this many shared directions.")
     overwrite_output_dir: bool = _option(False, "Replace a run that output_dir already holds.")
 
     sampler: Any = _option("auto", "Which tasks supply a step's rows.")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
 
 # oneDNN compiles a kernel for each shape (about 2 ms and 1 MB), so its token counts are all multiples of this.
 TOKEN_BLOCK = 64
@@ -56,6 +57,11 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 def constant_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
     """`layer(inputs)`, differentiable in the inputs only."""
     return linear(inputs, layer.weight.detach(), None if layer.bias is None else layer.bias.detach())
+
+
+def constant_conv1d(layer: Conv1D, inputs: Tensor) -> Tensor:
+    """The same for GPT-2's linear layer."""
+    return linear(inputs, layer.weight.detach().T, layer.bias.detach())
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, *, fresh: bool) -> None:
@@ -115,8 +121,8 @@ def faster_forwards(model: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
     for module in model.modules():
         if type(module) is nn.Dropout and module.training:
             forwards[module] = partial(dropout, probability=module.p)
-        elif type(module) is nn.Linear and not (
+        elif type(module) in (nn.Linear, Conv1D) and not (
             torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters())
         ):
-            forwards[module] = partial(constant_linear, module)
+            forwards[module] = partial(constant_linear if type(module) is nn.Linear else constant_conv1d, module)
     return forwards

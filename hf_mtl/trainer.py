@@ -13,7 +13,7 @@ import torch
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import Trainer, TrainerCallback, TrainingArguments, set_seed
+from transformers import Seq2SeqTrainer, Trainer, TrainerCallback, TrainingArguments, set_seed
 from transformers.trainer_utils import PredictionOutput, TrainOutput, speed_metrics
 
 from .config import MultiTaskConfig
@@ -30,12 +30,13 @@ from .step.passes import Passes
 from .step.paths import choose_engine
 from .step.progress import needs_task_gradients
 from .tasks import Task, describe
+from .tasks.language import LanguageKind
 from .training import task_data
 from .training.arguments import check_arguments
 from .training.choices import Choices, settle
 from .training.course import Course
 from .training.devices import use_one_gpu
-from .training.evaluation import EvaluationSet
+from .training.evaluation import EvaluationSet, spread_over
 from .training.identity import explain_change, identity
 from .training.looking import look
 from .training.noisy_tasks import noisy_tasks
@@ -47,7 +48,7 @@ from .training.tokens import Tokenizer
 logger = logging.getLogger("hf_mtl")
 
 
-class MultiTaskTrainer(StagedTrainer):
+class MultiTaskTrainer(StagedTrainer, Seq2SeqTrainer):
     """Trains one backbone on several tasks, with each task's exact gradient at hand.
 
     The arguments are `Trainer`'s. `model` may also be an id or a path. `train_dataset`, `eval_dataset`,
@@ -100,18 +101,22 @@ class MultiTaskTrainer(StagedTrainer):
                 max_length=args.max_length,
                 init_kwargs=args.model_init_kwargs or {},
                 peft_config=peft_config,
+                bottleneck=args.bottleneck,
             )
             set_seed(args.seed)  # for the new heads
             model = None if model is None else self._assemble(model)
             train_dataset, eval_dataset = train or None, validation or None
         collators, data_collator = data_collator, data_collator if self._stock_script else None
         self._stepper: Stepper | None = None
-        super().__init__(
+        Trainer.__init__(
+            self,
             *(model, args, data_collator, train_dataset, eval_dataset, processing_class, model_init, None),
             *(compute_metrics, [_Hooks(self), *(callbacks or ())], optimizers, optimizer_cls_and_kwargs),
             preprocess_logits_for_metrics,
         )
         self._check_devices()
+        if args.generation_config is not None:
+            self.model.generation_config = self.load_generation_config(args.generation_config)
         self.trusted_dataset = trusted_dataset
         self._sources, trusted = self._stock_sources() if self._stock_script else self._task_sources(collators)
         if self._sources:
@@ -135,6 +140,11 @@ class MultiTaskTrainer(StagedTrainer):
         task_data.by_task("compute_metrics", self.compute_metrics, self.tasks)
         self._validation = self._evaluation_set(self.eval_dataset, "eval_dataset") if self.eval_dataset else None
         self._choose_best_metric()
+        generating = [t.name for t in self.tasks if isinstance(t.spec, LanguageKind) and t.spec.generates(t)]
+        if self.is_fsdp_enabled and generating:
+            raise UserError(
+                f"FSDP cannot generate texts to score {generating[0]!r}. Set the task's metric to 'perplexity'."
+            )
         if self.optimizer is not None:  # it was made before the heads were
             known = {parameter for group in self.optimizer.param_groups for parameter in group["params"]}
             if known.isdisjoint(self.model.heads.parameters()):
@@ -155,9 +165,10 @@ class MultiTaskTrainer(StagedTrainer):
         self._as_one_task = partial(as_one_task, dataset=dataset, collator=collator)
         self.tasks = [task] = self._as_one_task(self.model).tasks
         trusted: dict[str, RowSource] = {}
+        padding = self.model.config.pad_token_id or 0
         if self.trusted_dataset is not None:
-            trusted[task.name] = CollatedRows(*self._model_inputs(self.trusted_dataset), task)
-        return [Source(CollatedRows(dataset, collator, task), self.tasks)], trusted
+            trusted[task.name] = CollatedRows(*self._model_inputs(self.trusted_dataset), task, padding)
+        return [Source(CollatedRows(dataset, collator, task, padding), self.tasks)], trusted
 
     def _model_inputs(self, dataset: Any) -> tuple[Any, Any]:
         """A stock script's dataset and collator, without the columns that the model does not take."""
@@ -170,7 +181,7 @@ class MultiTaskTrainer(StagedTrainer):
         if args.best_metric_is_default and args.load_best_model_at_end:
             args.metric_for_best_model, args.greater_is_better = "score", True
         if self._validation is not None and args.metric_for_best_model and self.compute_metrics is None:
-            names = self._validation.metric_names()
+            names = self._validation.metric_names(self.model)
             if args.metric_for_best_model.removeprefix("eval_") not in names:
                 raise unknown("metric_for_best_model", args.metric_for_best_model, names)
 
@@ -297,11 +308,15 @@ class MultiTaskTrainer(StagedTrainer):
         return EvaluationSet(self._tokenizer, self.tasks, datasets, scored=scored)
 
     def evaluate(
-        self, eval_dataset: Any = None, ignore_keys: list[str] | None = None, metric_key_prefix: str = "eval"
+        self,
+        eval_dataset: Any = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+        **generation: Any,
     ) -> dict[str, float]:
         """`<prefix>_<task>_<metric>`, with `<prefix>_loss` and `<prefix>_score` averaging the primary tasks."""
         if self._stock_script:
-            return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
+            return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix, **generation)
         data = self._validation if eval_dataset is None else self._evaluation_set(eval_dataset, "eval_dataset")
         if data is None:
             raise UserError("There is nothing to evaluate on. Pass an eval_dataset.")
@@ -311,11 +326,15 @@ class MultiTaskTrainer(StagedTrainer):
         return metrics
 
     def predict(
-        self, test_dataset: Any, ignore_keys: list[str] | None = None, metric_key_prefix: str = "test"
+        self,
+        test_dataset: Any,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "test",
+        **generation: Any,
     ) -> PredictionOutput:
         """Logits and label ids as dictionaries by task, and the metrics of the tasks whose labels are there."""
         if self._stock_script:
-            return super().predict(test_dataset, ignore_keys, metric_key_prefix)
+            return super().predict(test_dataset, ignore_keys, metric_key_prefix, **generation)
         data = self._evaluation_set(test_dataset, "test_dataset", scored=False)
         logits, metrics = self._score(data, metric_key_prefix)
         arrays = {task.name: data.arrays(task, logits[task.name]) for task in data.tasks}
@@ -327,9 +346,11 @@ class MultiTaskTrainer(StagedTrainer):
         start = time.time()
         if callable(getattr(self.optimizer, "eval", None)):
             self.optimizer.eval()
+        size, smoothing = self.args.per_device_eval_batch_size, self.args.label_smoothing_factor
         with self.accelerator.autocast():
-            logits = data.logits(self.model, self._team, self.args.per_device_eval_batch_size)
-        scores = data.scores(logits, self.args.label_smoothing_factor)
+            logits = data.logits(self.model, self._team, size)
+            spread = partial(spread_over, self._team)
+            scores = data.scores(self.model, logits, label_smoothing=smoothing, batch_size=size, spread=spread)
         functions = task_data.by_task("compute_metrics", self.compute_metrics, self.tasks)
         for task in (task for task in data.labelled if task.name in functions):
             own = functions[task.name](data.arrays(task, logits[task.name], self.preprocess_logits_for_metrics))

@@ -40,7 +40,7 @@ def task_gradients(model, datasets, folder):
     for name, stock in stock_models(model, folder).items():
         batch = stock_batch(model.task(name), datasets[name], model.tokenizer)
         if model.config.model_type in ("distilbert", "modernbert", "t5"):
-            batch.pop("token_type_ids")
+            batch.pop("token_type_ids", None)
         loss = stock(**batch).loss
         loss.backward()
         ours = {f"{stock.base_model_prefix}.{key}": value for key, value in model.backbone.named_parameters()}

@@ -36,6 +36,36 @@ _CONFIGS = {
     "roberta": {**_SIZES, "type_vocab_size": 2},
     "mobilebert": {**_SIZES, "embedding_size": 16, "intra_bottleneck_size": 16, "num_feedforward_networks": 1},
     "albert": {**_SIZES, "embedding_size": 16},
+    "deberta-v2": {
+        **_SIZES,
+        "relative_attention": True,
+        "position_biased_input": False,
+        "pos_att_type": ["p2c", "c2p"],
+        "position_buckets": 8,
+        "norm_rel_ebd": "layer_norm",
+        "share_att_key": True,
+        "pooler_hidden_size": 24,
+    },
+    "xlm-roberta": {**_SIZES, "type_vocab_size": 2},
+    "electra": {**_SIZES, "embedding_size": 16},
+    "llama": {**_SIZES, "num_key_value_heads": 1, "tie_word_embeddings": True},
+    "qwen2": {
+        **_SIZES,
+        "num_key_value_heads": 1,
+        "use_sliding_window": True,
+        "sliding_window": 4,
+        "max_window_layers": 1,
+    },
+    "qwen3": {**_SIZES, "num_key_value_heads": 1, "head_dim": 8},
+    "bart": {
+        "d_model": 24,
+        "decoder_start_token_id": 3,
+        **{
+            f"{side}_{name}": size
+            for side in ("encoder", "decoder")
+            for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 40))
+        },
+    },
     "gpt2": {"n_embd": 24, "n_layer": 2, "n_head": 2},
     "t5": {"d_model": 24, "d_kv": 8, "d_ff": 40, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 0},
 }
@@ -52,6 +82,7 @@ def config(family="bert", dropout=0.0, **options):
     for name, value in made.to_dict().items():
         if "drop" in name and isinstance(value, float):
             setattr(made, name, dropout)
+    made.classifier_dropout = dropout
     return made
 
 

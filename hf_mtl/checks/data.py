@@ -92,7 +92,7 @@ class _Split:
         yield from self._unknown_labels()
         if self.name in _LEARNED_FROM and not faults:
             yield from self._conflicts(targets)
-        if self.name == "train" and self.task.spec.categorical and not self.task.spec.per_word:
+        if self.name == "train" and self.task.spec.categorical and self.task.spec.reads == "rows":
             yield from self._strays()
             yield from self._skew()
 

@@ -36,7 +36,7 @@ def summarize(task: Task, dataset: Dataset, tokenizer: Any = None) -> SplitSumma
             rows = np.random.default_rng(0).choice(len(dataset), _SAMPLE_ROWS, replace=False)
             dataset = select_rows(dataset, np.sort(rows))
         table = tokenize(dataset, [replace(task, max_length=task.max_length + 1)], tokenizer, with_labels=False)
-        summary.too_long = float(np.mean(table.sizes("input_ids") > task.max_length))
+        summary.too_long = float(np.mean(table.longest_sequences() > task.max_length))
     return summary
 
 
@@ -64,7 +64,7 @@ class Report:
 
     def _task_lines(self, task: Task) -> Iterator[str]:
         splits = self.splits[task.name]
-        cut = "split in windows" if task.spec.per_word else "truncated"
+        cut = "split in windows" if task.spec.tags_words or task.spec.reads == "tokens" else "truncated"
         table = [
             ["", *splits],
             ["rows", *(f"{split.rows:,}" for split in splits.values())],

@@ -77,7 +77,7 @@ class Labels:
         task, keys = self._task, np.zeros(len(self._dataset), np.int64)
         faults: dict[int, str] = {}
         for start, cells in self._batches():
-            units = inputs.word_counts(start, start + len(cells)) if task.spec.per_word else [1] * len(cells)
+            units = inputs.word_counts(start, start + len(cells)) if task.spec.tags_words else [1] * len(cells)
             for first in range(0, len(cells), _BATCH_ROWS):
                 part, sizes = cells[first : first + _BATCH_ROWS], units[first : first + _BATCH_ROWS]
                 while len(faults) < MAX_BAD_CELLS:

@@ -15,13 +15,21 @@ from .rows import Rows, RowSource
 
 Collator = Callable[[list[Any]], Mapping[str, Tensor]]
 
-_UNDERSTOOD = ("input_ids", "attention_mask", "token_type_ids", "labels")
+_UNDERSTOOD = (
+    "input_ids",
+    "attention_mask",
+    "token_type_ids",
+    "labels",
+    "decoder_input_ids",
+)  # the last follows from the labels
 
 
 class CollatedRows:
     """A tokenised dataset as a stock script has it. Each batch is collated, and its padding dropped again."""
 
-    def __init__(self, dataset: Any, collator: Collator, task: Task) -> None:
+    def __init__(self, dataset: Any, collator: Collator, task: Task, padding: int = 0) -> None:
+        """`padding` is the token that a decoder gets in place of a blank label."""
+        self._padding = padding
         self._dataset = dataset
         self._collator = collator
         self._task = task
@@ -54,6 +62,11 @@ class CollatedRows:
         lengths = mask.sum(1).numpy()
         labels = batch["labels"]
         words, word_counts = np.empty(0, np.int64), np.zeros_like(lengths)
+        if self._task.spec.has_target_sequence:
+            return self._with_targets(index, batch["input_ids"], mask, labels)
+        if self._task.spec.language_model:  # each token predicts the next one's label
+            labels = labels.masked_fill(~mask, BLANK).roll(-1, 1)
+            labels[:, -1] = BLANK
         if self._task.spec.per_word:
             labelled = (labels != BLANK) & mask
             words, word_counts, labels = (
@@ -75,6 +88,20 @@ class CollatedRows:
             words=words,
             word_counts=word_counts,
             targets={self._task.name: labels},
+        )
+
+    def _with_targets(self, index: np.ndarray, input_ids: Tensor, mask: Tensor, labels: Tensor) -> Rows:
+        labelled = labels != BLANK
+        real = labelled.flip(1).cumsum(1).flip(1) > 0  # up to each row's last label
+        real[:, 0] = True
+        lengths = torch.stack([mask.sum(1), real.sum(1)], 1).numpy()
+        tokens = torch.cat([input_ids, labels.masked_fill(~labelled, self._padding)], 1)[
+            torch.cat([mask, real], 1)
+        ].numpy()
+        words = (mask.sum(1, keepdim=True) + torch.arange(labels.shape[1]))[labelled].numpy()
+        counts = np.full(len(index), 2), labelled.sum(1).numpy()
+        return Rows(
+            index, tokens, tokens[:0], lengths.ravel(), counts[0], words, counts[1], {self._task.name: labels[labelled]}
         )
 
 

@@ -1,6 +1,6 @@
 """Deal each step's rows out to ranks and micro-batches."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -35,6 +35,7 @@ class Source:
     rows: RowSource
     tasks: Sequence[Task]
     batch_size: int | None = None  # over all ranks and micro-batches, if it does not follow the layout
+    hide: Callable[[Rows, Iterable[Sequence[int]]], Rows] | None = None  # draws a masked language model's units
 
     def scan(self, size: int = 4096) -> Iterator[Rows]:
         """Every row, in order."""
@@ -103,21 +104,26 @@ class Feed:
         """This rank's micro-batches for a plan of draws by task. With `aside`, a seed, the streams do not move."""
         layout = self.layout
         micro_batches: list[list[Batch]] = [[] for _ in range(layout.accumulation)]
-        for source, stream in zip(self.sources, self.streams, strict=True):
+        for place, (source, stream) in enumerate(zip(self.sources, self.streams, strict=True)):
             draws = {task.name: plan[task.name] for task in source.tasks if task.name in plan}
             if not draws:
                 continue
             most = max(draws.values())
             count = most * (source.batch_size or layout.rows_per_draw(source.tasks[0]))
+            passes = (stream.cursor + np.arange(count)) // len(stream.rows)
             index = stream.take(count) if aside is None else stream.sample(count, aside)
             if source.batch_size:
                 for batches, batch in zip(micro_batches, deal(source, index, layout), strict=True):
                     batches.append(batch)
                 continue
-            dealt = index.reshape(most, layout.accumulation, layout.ranks, -1)[:, :, layout.rank]
+            dealt = np.arange(count).reshape(most, layout.accumulation, layout.ranks, -1)[:, :, layout.rank]
             limits = {name: times * dealt.shape[-1] for name, times in draws.items()}
             for number, batches in enumerate(micro_batches):
-                batches.append(Batch(source.rows.take(dealt[:, number].reshape(-1)), tuple(draws), limits))
+                own = dealt[:, number].reshape(-1)
+                rows = source.rows.take(index[own])
+                if source.hide is not None:
+                    rows = source.hide(rows, ((self.seed, place, passes[at], index[at]) for at in own))
+                batches.append(Batch(rows, tuple(draws), limits))
         return micro_batches
 
     def state_dict(self) -> dict[str, Any]:

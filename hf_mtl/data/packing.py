@@ -1,12 +1,15 @@
 """Lay rows of several datasets end to end, without padding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..kernels import TOKEN_BLOCK
 from .rows import Rows, positions, starts
+
+# Told, before layers run, the row of the pack that each of their inputs belongs to.
+Mark = Callable[[np.ndarray], None]
 
 
 @dataclass
@@ -20,7 +23,7 @@ class Part:
 class Pack:
     """Parts as one run of tokens, each part's contiguous.
 
-    The run ends with a short filler sequence that no head reads, so that token counts repeat from step to step.
+    The run ends with filler tokens that belong to no sequence, so that token counts repeat from step to step.
     """
 
     def __init__(self, parts: Sequence[Part]) -> None:
@@ -33,8 +36,7 @@ class Pack:
         if tokens.sum() < TOKEN_BLOCK // 2:
             filler = 0
 
-        lengths = np.concatenate([rows.lengths for rows in every])
-        self.lengths = np.append(lengths, filler) if filler else lengths
+        self.lengths = lengths = np.concatenate([rows.lengths for rows in every])
         self.position_ids = np.pad(positions(lengths), (0, filler))
         self.input_ids = np.pad(np.concatenate([rows.input_ids for rows in every]), (0, filler), mode="edge")
         self.token_type_ids = None
@@ -42,8 +44,8 @@ class Pack:
             types = [rows.token_type_ids if len(rows.token_type_ids) else 0 * rows.input_ids for rows in every]
             self.token_type_ids = np.pad(np.concatenate(types), (0, filler))
         sequence_counts = np.concatenate([rows.sequence_counts for rows in every])
-        sequence_rows = np.repeat(np.arange(len(sequence_counts)), sequence_counts)
-        self.token_rows = np.pad(np.repeat(sequence_rows, lengths), (0, filler), mode="edge")
+        self.sequence_rows = np.repeat(np.arange(len(sequence_counts)), sequence_counts)
+        self.token_rows = np.pad(np.repeat(self.sequence_rows, lengths), (0, filler), mode="edge")
 
     def rows(self, part: int) -> range:
         """The part's rows, counted through the pack."""

@@ -46,6 +46,15 @@ class Rows:
         """Each word's place in `input_ids`."""
         return self.words + np.repeat(self.first_tokens, self.word_counts)
 
+    def only(self, sequences: np.ndarray) -> "Rows":
+        """The same rows with only the flagged sequences, and without words or targets."""
+        tokens = np.repeat(sequences, self.lengths)
+        counts = np.add.reduceat(sequences.astype(np.int64), self.first_sequences)
+        types = self.token_type_ids[tokens] if len(self.token_type_ids) else self.token_type_ids
+        return Rows(
+            self.index, self.input_ids[tokens], types, self.lengths[sequences], counts, self.words[:0], 0 * counts, {}
+        )
+
     def unit_counts(self, per_word: bool) -> np.ndarray:
         """How many losses or predictions each row has."""
         return self.word_counts if per_word else np.ones(len(self), dtype=np.int64)

@@ -2,8 +2,9 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,24 +12,20 @@ from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 
 from ..errors import UserError
+from ..places import rows_in, source_name
 from ..tasks import BLANK, BadCell, Task, input_columns, label_cells, words
+from ..tasks.sequence_kind import Example, SequenceKind
 from .table import TokenTable, target_column
 
 _BATCH_ROWS = 2048
 _NO_TOKEN = -1
-
-
-class _Encoded(NamedTuple):
-    """One row."""
-
-    input_ids: list[int]
-    token_type_ids: list[int]
-    lengths: list[int]
-    words: list[int]
+_INPUTS = Example._fields[:4]
 
 
 def input_key(task: Task) -> tuple[Any, ...]:
     """Tasks with equal keys can read one tokenisation of a dataset."""
+    if isinstance(task.spec, SequenceKind) or task.covariance_alignment:
+        return (task.name,)
     # A long pair is cut in one way for tagging and in another for a whole row.
     return task.text, task.text_pair or None, task.max_length, bool(task.text_pair) and task.spec.per_word
 
@@ -43,27 +40,23 @@ def tokenize(
 def token_batches(
     dataset: Dataset, tasks: Sequence[Task], tokenizer: PreTrainedTokenizerBase, *, with_labels: bool = True
 ) -> Iterator[pa.RecordBatch]:
-    columns = input_columns(tasks[0], dataset.column_names)
-    per_word = any(task.spec.per_word for task in tasks)
-    max_length = tasks[0].max_length
-    assert max_length is not None
-    arrow = dataset.with_format("arrow")
     for start in range(0, len(dataset), _BATCH_ROWS):
-        table = arrow[start : start + _BATCH_ROWS]
-        cells = [table[column].to_pylist() for column in columns]
-        if columns[0] == "input_ids":
-            rows = _already_tokenized(table, per_word)
-        elif per_word:
-            rows = _encode_words(tokenizer, cells, max_length)
-        else:
-            rows = _encode_texts(tokenizer, cells, max_length)
+        stop = start + _BATCH_ROWS
+        cells = {task.name: label_cells(task, dataset, start, stop) for task in tasks if with_labels}
+        with _naming_rows(tasks[0], dataset, start):
+            rows = _examples(dataset, start, stop, tasks, tokenizer, cells.get(tasks[0].name))
         rows = [row if row.input_ids else _placeholder(tokenizer, row) for row in rows]
-        lists = {name: _list_array([row[field] for row in rows]) for field, name in enumerate(_Encoded._fields)}
+        lists = {name: _list_array([getattr(row, name) for row in rows]) for name in _INPUTS}
         first_tokens = lists["words"].values.to_numpy()
         lists["words"] = pa.ListArray.from_arrays(lists["words"].offsets, np.maximum(first_tokens, 0))
         for task in tasks if with_labels else ():
             units = [len(row.words) if task.spec.per_word else 1 for row in rows]
-            targets = _targets(task, dataset, start, units)
+            with _naming_rows(task, dataset, start):
+                targets = task.spec.targets(task, cells[task.name], units)
+            if rows[0].targets is not None:
+                targets = np.array([unit for row in rows for unit in row.targets or ()], targets.dtype).reshape(
+                    targets.shape
+                )
             if task.spec.per_word:
                 targets[first_tokens == _NO_TOKEN] = BLANK
             offsets = np.cumsum([0, *units]) * int(np.prod(targets.shape[1:]))
@@ -71,16 +64,39 @@ def token_batches(
         yield pa.record_batch(lists)
 
 
-def _targets(task: Task, dataset: Dataset, start: int, units: list[int]) -> np.ndarray:
+def input_cells(task: Task, dataset: Dataset, start: int = 0, stop: int | None = None) -> list[list[Any]]:
+    table = dataset.with_format("arrow")[start:stop]
+    return [table[column].to_pylist() for column in input_columns(task, dataset.column_names)]
+
+
+def _examples(
+    dataset: Dataset,
+    start: int,
+    stop: int,
+    tasks: Sequence[Task],
+    tokenizer: PreTrainedTokenizerBase,
+    cells: list[Any] | None,
+) -> list[Example]:
+    task, per_word = tasks[0], any(task.spec.per_word for task in tasks)
+    assert task.max_length is not None
+    if isinstance(task.spec, SequenceKind):
+        if task.text == "input_ids":
+            raise task.error(f"{task.spec.name} tokenises its own rows. Give it the texts.")
+        return task.spec.encode(task, tokenizer, input_cells(task, dataset, start, stop), cells)
+    if task.text == "input_ids":
+        return _already_tokenized(dataset.with_format("arrow")[start:stop], per_word)
+    return (_encode_words if per_word else _encode_texts)(
+        tokenizer, input_cells(task, dataset, start, stop), task.max_length
+    )
+
+
+@contextmanager
+def _naming_rows(task: Task, dataset: Dataset, start: int) -> Iterator[None]:
     try:
-        return task.spec.targets(task, label_cells(task, dataset, start, start + len(units)), units)
+        yield
     except BadCell as error:
-        raise UserError(f"{place(dataset, task, start + error.index)}: {error}") from None
-
-
-def place(dataset: Dataset, task: Task, row: int) -> str:
-    """A row's address for a message."""
-    return f"Task {task.name!r}, {dataset.info.description or 'data'}, row {row} (counting from 0)"
+        place = f"{source_name(dataset, 'the data')}, {rows_in(dataset, [start + error.index])}"
+        raise UserError(f"{place}: {task.error(f'{error}.')}") from None
 
 
 def _list_array(cells: list[list[int]]) -> pa.ListArray:
@@ -94,32 +110,32 @@ def _text(cell: Any) -> str:
     return "" if cell is None else str(cell)
 
 
-def _placeholder(tokenizer: PreTrainedTokenizerBase, row: _Encoded) -> _Encoded:
+def _placeholder(tokenizer: PreTrainedTokenizerBase, row: Example) -> Example:
     """An empty text under a tokenizer that adds no special tokens still needs one token to read."""
     types = [0] if "token_type_ids" in tokenizer.model_input_names else []
-    return _Encoded([tokenizer.eos_token_id or tokenizer.pad_token_id], types, [1], row.words)
+    return Example([tokenizer.eos_token_id or tokenizer.pad_token_id], types, [1], row.words, row.targets)
 
 
-def _already_tokenized(table: pa.Table, per_word: bool) -> list[_Encoded]:
+def _already_tokenized(table: pa.Table, per_word: bool) -> list[Example]:
     names = [name for name in ("input_ids", "token_type_ids", "attention_mask") if name in table.column_names]
     rows = []
     for row in table.select(names).to_pylist():
         mask = row.get("attention_mask") or [1] * len(row["input_ids"])
         kept = [token for token, visible in enumerate(mask) if visible]
-        ids, types = ([row[name][token] for token in kept] if name in row else [] for name in _Encoded._fields[:2])
+        ids, types = ([row[name][token] for token in kept] if name in row else [] for name in _INPUTS[:2])
         tokens = np.where(mask, np.cumsum(mask) - 1, _NO_TOKEN).tolist() if per_word else []
-        rows.append(_Encoded(ids, types, [len(ids)], tokens))
+        rows.append(Example(ids, types, [len(ids)], tokens))
     return rows
 
 
-def _encode_texts(tokenizer: PreTrainedTokenizerBase, cells: list[list[Any]], max_length: int) -> list[_Encoded]:
+def _encode_texts(tokenizer: PreTrainedTokenizerBase, cells: list[list[Any]], max_length: int) -> list[Example]:
     texts = [[_text(cell) for cell in column] for column in cells]
     encoded = tokenizer(*texts, truncation=True, max_length=max_length, return_attention_mask=False)
     types = encoded.get("token_type_ids") or [[]] * len(texts[0])
-    return [_Encoded(ids, kinds, [len(ids)], []) for ids, kinds in zip(encoded["input_ids"], types, strict=True)]
+    return [Example(ids, kinds, [len(ids)], []) for ids, kinds in zip(encoded["input_ids"], types, strict=True)]
 
 
-def _encode_words(tokenizer: PreTrainedTokenizerBase, cells: list[list[Any]], max_length: int) -> list[_Encoded]:
+def _encode_words(tokenizer: PreTrainedTokenizerBase, cells: list[list[Any]], max_length: int) -> list[Example]:
     """Words are tokenised as running text, as the stock pipeline will see them, and found again by offset."""
     sentences = [[] if cell is None else words(cell) for cell in cells[0]]
     texts = [
@@ -136,7 +152,7 @@ def _encode_words(tokenizer: PreTrainedTokenizerBase, cells: list[list[Any]], ma
         own = [token for token, sequence in enumerate(encoding.sequence_ids) if sequence == 0]
         begin, end = (own[0], own[-1] + 1) if own else (1, 1)
         firsts = _first_tokens(text, sentence, encoding.offsets[begin:end], begin)
-        row = _Encoded(ids, kinds, [len(ids)], firsts)
+        row = Example(ids, kinds, [len(ids)], firsts)
         rows.append(row if len(ids) <= max_length else _windows(row, begin, end, max_length))
     return rows
 
@@ -154,7 +170,7 @@ def _first_tokens(text: str, sentence: list[str], offsets: list[tuple[int, int]]
     return firsts
 
 
-def _windows(row: _Encoded, begin: int, end: int, max_length: int) -> _Encoded:
+def _windows(row: Example, begin: int, end: int, max_length: int) -> Example:
     """Cut the tokens from `begin` to `end` into sequences, each between the tokens before and after them."""
     before, after = list(range(begin)), list(range(end, len(row.input_ids)))
     allowed = max(max_length - end, max_length // 2 - begin, 1)
@@ -175,5 +191,7 @@ def _windows(row: _Encoded, begin: int, end: int, max_length: int) -> _Encoded:
         if next_word == len(firsts):
             break
         start, word = firsts[next_word], next_word
-    ids, types = ([values[token] for token in tokens] if values else [] for values in row[:2])
-    return _Encoded(ids, types, lengths, [moved[token] for token in row.words])
+    ids, types = (
+        [values[token] for token in tokens] if values else [] for values in (row.input_ids, row.token_type_ids)
+    )
+    return Example(ids, types, lengths, [moved[token] for token in row.words])

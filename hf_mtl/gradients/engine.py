@@ -1,6 +1,5 @@
 """Backward passes that leave each slot's gradient in a `GradientStore`."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -99,12 +98,13 @@ class OnePassEngine(LoopEngine):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
-        rules = [rule for rule in map(rule_for, model.modules()) if rule.trained]
-        for rule in rules:
-            if next(rule.layer.children(), None) is not None:
-                raise Unsplittable(f"{type(rule.layer).__name__} has both weights and layers of its own")
-        users = Counter(parameter for rule in rules for parameter in rule.trained.values())
-        self.tables = [r.layer.weight for r in rules if isinstance(r, EmbeddingRule) and users[r.layer.weight] == 1]
+        # A weight held by a module that is no layer is caught after backward, if it is used at all.
+        layers = (module for module in model.modules() if next(module.children(), None) is None)
+        rules = [rule for rule in map(rule_for, layers) if rule.trained]
+        dense = {p for rule in rules if not isinstance(rule, EmbeddingRule) for p in rule.trained.values()}
+        self.tables = [
+            rule.layer.weight for rule in rules if isinstance(rule, EmbeddingRule) and rule.layer.weight not in dense
+        ]
         self._forwards = {rule.layer: partial(self._tapped, rule) for rule in rules}
         self._anchor = torch.zeros((), requires_grad=True)  # so that backward also reaches layers fed by constants
         self._rows = np.empty(0, dtype=np.int64)
@@ -153,9 +153,12 @@ class OnePassEngine(LoopEngine):
         return _Tap.apply(rule.forward(inputs), inputs.detach(), self._anchor, partial(self._record, rule, self._rows))
 
     def _record(self, rule: Rule, rows: np.ndarray, inputs: Tensor, gradient: Tensor) -> None:
-        leading = gradient.shape[:-1]
-        if leading.numel() != len(rows) or len(rows) not in leading or inputs.shape[: len(leading)] != leading:
+        # Tokens lie on the first axis, or on the second of a single sequence.
+        axis = int(inputs.shape[:2] == (1, len(rows)) and gradient.ndim > 2)
+        if inputs.shape[: axis + 1] != (1,) * axis + (len(rows),) or gradient.shape[axis] != len(rows):
             raise Unsplittable(f"a {type(rule.layer).__name__} got {tuple(inputs.shape)} for {len(rows)} tokens")
+        inner = gradient.shape[axis + 1 : -1].numel()  # such as attention heads, each normalised on its own
+        rows, leading = rows if inner == 1 else rows.repeat(inner), gradient.shape[:-1]
         assert self._receive is not None
         self._receive(Record(rule, rows, inputs.flatten(0, len(leading) - 1), gradient.flatten(0, -2)))
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
 
 from .. import kernels
 from .store import GradientStore
@@ -67,6 +68,22 @@ class LinearRule(Rule):
         return kernels.linear(inputs.to(weight.dtype), weight, direction.get(self.layer.bias))
 
 
+class Conv1DRule(LinearRule):
+    """GPT-2's linear layer, whose weight is stored transposed."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return kernels.constant_conv1d(self.layer, inputs)
+
+    def accumulate(self, store: GradientStore, slot: int, inputs: Tensor, gradient: Tensor) -> None:
+        if "weight" in self.trained:
+            store.add_product(slot, self.layer.weight, inputs.to(gradient.dtype), gradient)
+        if "bias" in self.trained:
+            store.add(slot, self.layer.bias, gradient.sum(0))
+
+    def change(self, inputs: Tensor, direction: Mapping[Tensor, Tensor]) -> Tensor:
+        return super().change(inputs, {parameter: direction[parameter].t() for parameter in self.trained.values()})
+
+
 class EmbeddingRule(Rule):
     def accumulate(self, store: GradientStore, slot: int, inputs: Tensor, gradient: Tensor) -> None:
         if self.layer.padding_idx is not None:
@@ -96,5 +113,10 @@ class LayerNormRule(Rule):
 
 def rule_for(layer: nn.Module) -> Rule:
     # By exact type: a subclass may scale its output.
-    rules: dict[type, type[Rule]] = {nn.Linear: LinearRule, nn.Embedding: EmbeddingRule, nn.LayerNorm: LayerNormRule}
+    rules: dict[type, type[Rule]] = {
+        nn.Linear: LinearRule,
+        Conv1D: Conv1DRule,
+        nn.Embedding: EmbeddingRule,
+        nn.LayerNorm: LayerNormRule,
+    }
     return rules.get(type(layer), Rule)(layer)

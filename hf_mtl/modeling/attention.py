@@ -1,6 +1,8 @@
 """Attention over a packed run of tokens, confined to each sequence."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,76 +11,157 @@ from torch.nn import functional
 from transformers import AttentionInterface
 
 from .. import kernels
-from ..data.rows import starts
 
 PACKED_ATTENTION = "hf_mtl_packed"
 
+# Given a bucket's number, queries and keys, what to add to its attention scores.
+Bias = Callable[[int, Tensor, Tensor], Tensor]
 
-class Buckets:
-    """Sequences grouped by similar length, each group padded to its longest."""
 
-    def __init__(self, lengths: np.ndarray, device: torch.device) -> None:
-        self.device = device
-        self.tokens: list[np.ndarray] = []  # [sequences, length] in each bucket; padding repeats the first token
-        self.real: list[np.ndarray] = []
-        order = np.argsort(-lengths, kind="stable")
-        firsts = starts(lengths)
-        while len(order):
-            longest = lengths[order[0]]
-            # Another bucket costs about as much as a few hundred scores a sequence.
-            near = (lengths[order] >= 0.75 * longest) | (longest**2 - lengths[order] ** 2 < 400)
-            members, order = order[near], order[~near]
-            real = np.arange(longest) < lengths[members, None]
-            self.tokens.append(firsts[members, None] + np.arange(longest) * real)
-            self.real.append(real)
-        self._routes: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
-        self._masks: dict[tuple[Any, ...], list[Tensor]] = {}
+def to_device(values: np.ndarray, device: torch.device) -> Tensor:
+    return torch.from_numpy(values).to(device, non_blocking=True)
 
-    def routes(self, heads: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Between [token, head] and [bucket, sequence, head, position]: the way there, the way back, the padding."""
-        if heads not in self._routes:
-            there = np.concatenate([(t[:, None] * heads + np.arange(heads)[:, None]).ravel() for t in self.tokens])
-            real = np.concatenate([np.repeat(real, heads, axis=0).ravel() for real in self.real])
-            back = np.empty(real.sum(), dtype=np.int64)
-            back[there[real]] = np.flatnonzero(real)
-            self._routes[heads] = self._tensor(there), self._tensor(back), self._tensor(np.flatnonzero(~real))
-        return self._routes[heads]
 
-    def masks(self, causal: bool, window: int | None, dtype: torch.dtype) -> list[Tensor]:
-        """Each bucket's additive mask."""
-        key = causal, window, dtype
-        if key not in self._masks:
-            self._masks[key] = []
-            for real in self.real:
-                visible = real[:, None, None, :]
-                distance = np.arange(real.shape[1])[:, None] - np.arange(real.shape[1])
-                if causal:
-                    visible = visible & (distance >= 0)
-                if window is not None:  # a padding query keeps its own key, so that its softmax stays finite
-                    visible = (visible & (np.abs(distance) < window)) | (distance == 0)
-                self._masks[key].append(self._tensor(np.where(visible, np.float32(0), np.float32("-inf"))).to(dtype))
-        return self._masks[key]
+class Sequences(NamedTuple):
+    """Where some sequences lie in a run of `tokens` tokens."""
 
-    def _tensor(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(self.device, non_blocking=True)
+    starts: np.ndarray
+    lengths: np.ndarray
+    tokens: int
 
 
 class _Reorder(torch.autograd.Function):
     """A gather whose backward is a gather too: padding takes no gradient, so nothing needs adding up."""
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, there: Tensor, back: Tensor, padding: Tensor | None) -> Tensor:
-        ctx.there, ctx.back, ctx.padding = there, back, padding
+    def forward(ctx: Any, values: Tensor, there: Tensor, back: Tensor, unused: Tensor) -> Tensor:
+        ctx.there, ctx.back, ctx.unused = there, back, unused
         return values.index_select(0, there)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        gradient = gradient.index_select(0, ctx.back)
-        return gradient if ctx.padding is None else gradient.index_fill_(0, ctx.padding, 0), None, None, None
+        return gradient.index_select(0, ctx.back).index_fill_(0, ctx.unused, 0), None, None, None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *indices: Any) -> Tensor:
         return tangent.index_select(0, ctx.there)
+
+
+class _Side:
+    """Moves queries, or keys and values, between the run and the buckets."""
+
+    def __init__(self, sequences: Sequences, members: list[np.ndarray], device: torch.device) -> None:
+        self._sequences, self._device = sequences, device
+        self.real = [np.arange(sequences.lengths[own].max()) < sequences.lengths[own, None] for own in members]
+        # [sequences, length] in each bucket; padding repeats the sequence's first token.
+        self._tokens = [
+            sequences.starts[own, None] + np.arange(real.shape[1]) * real
+            for own, real in zip(members, self.real, strict=True)
+        ]
+        self._routes: dict[int, list[Tensor]] = {}
+
+    def _route(self, heads: int) -> list[Tensor]:
+        """From [token, head] to [bucket, sequence, head, position], the way back, and what each leaves out."""
+        if heads not in self._routes:
+            there = np.concatenate([(t[:, None] * heads + np.arange(heads)[:, None]).ravel() for t in self._tokens])
+            real = np.concatenate([np.repeat(real, heads, axis=0).ravel() for real in self.real])
+            back = np.full(self._sequences.tokens * heads, -1)
+            back[there[real]] = np.flatnonzero(real)
+            route = there, np.maximum(back, 0), np.flatnonzero(back < 0), np.flatnonzero(~real)
+            self._routes[heads] = [to_device(indices, self._device) for indices in route]
+        return self._routes[heads]
+
+    def split(self, states: Tensor) -> list[Tensor]:
+        """[1, tokens, heads, width] → each bucket's [sequences, heads, length, width]."""
+        *_, heads, width = states.shape
+        there, back, outside, _ = self._route(heads)
+        pieces = _Reorder.apply(states.reshape(-1, width), there, back, outside).split(
+            [r.size * heads for r in self.real]
+        )
+        return [piece.view(len(real), heads, -1, width) for piece, real in zip(pieces, self.real, strict=True)]
+
+    def join(self, buckets: list[Tensor]) -> Tensor:
+        _, heads, _, width = buckets[0].shape
+        there, back, _, padding = self._route(heads)
+        joined = torch.cat([bucket.reshape(-1, width) for bucket in buckets])
+        return _Reorder.apply(joined, back, there, padding).view(1, -1, heads, width)
+
+
+class Buckets:
+    """Sequences grouped by similar length, each group padded to its longest.
+
+    `keys` are the sequences that the queries attend to, if not their own.
+    """
+
+    def __init__(self, queries: Sequences, device: torch.device, keys: Sequences | None = None) -> None:
+        self._queries, self._keys, self.device = queries, keys, device
+        self.bias: Bias | None = None
+        self.members: list[np.ndarray] = []
+        areas = queries.lengths * (keys or queries).lengths
+        order = np.argsort(-areas, kind="stable")
+        while len(order):
+            # Another bucket costs about as much as a few hundred scores a sequence.
+            near = areas[order] >= min(0.56 * areas[order[0]], areas[order[0]] - 400)
+            self.members.append(order[near])
+            order = order[~near]
+        self._masks: dict[tuple[Any, ...], list[Tensor]] = {}
+
+    @cached_property
+    def queries(self) -> _Side:
+        return _Side(self._queries, self.members, self.device)
+
+    @cached_property
+    def keys(self) -> _Side:
+        return self.queries if self._keys is None else _Side(self._keys, self.members, self.device)
+
+    def distances(self, bucket: int) -> np.ndarray:
+        """[queries, keys] how far each query stands after each key."""
+        return np.arange(self.queries.real[bucket].shape[1])[:, None] - np.arange(self.keys.real[bucket].shape[1])
+
+    def _additive_masks(self, causal: bool, window: int | None, dtype: torch.dtype) -> list[Tensor]:
+        key = causal, window, dtype
+        if key not in self._masks:
+            self._masks[key] = []
+            for bucket, real in enumerate(self.keys.real):
+                visible = real[:, None, None, :]
+                if causal:
+                    visible = visible & (self.distances(bucket) >= 0)
+                if window is not None:  # a padding query keeps its own key, so that its softmax stays finite
+                    visible = (visible & (np.abs(self.distances(bucket)) < window)) | (self.distances(bucket) == 0)
+                mask = np.where(visible, np.float32(0), np.float32("-inf"))
+                self._masks[key].append(to_device(mask, self.device).to(dtype))
+        return self._masks[key]
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        scale: float,
+        dropout: float,
+        causal: bool = False,
+        window: int | None = None,
+        bias: Bias | None = None,
+    ) -> Tensor:
+        """Everything is [1, tokens, heads, width]. A token outside the sequences gets some finite output."""
+        bias = bias or self.bias
+        groups = query.shape[2] // key.shape[2]
+        states = self.queries.split(query.to(value.dtype)), self.keys.split(key.to(value.dtype)), self.keys.split(value)
+        outputs = []
+        for bucket, (q, k, v, mask) in enumerate(
+            zip(*states, self._additive_masks(causal, window, value.dtype), strict=True)
+        ):
+            if groups > 1:
+                k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
+            if bias is not None:
+                mask = mask + bias(bucket, q, k).to(mask.dtype)
+            if q.is_cpu and (dropout or mask.requires_grad):  # the fused CPU kernel does neither; its fallback is slow
+                weights = torch.add(mask, q @ k.transpose(2, 3), alpha=scale).softmax(-1)
+                outputs.append(kernels.dropout(weights, dropout) @ v)
+            else:
+                outputs.append(functional.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale))
+        return self.queries.join(outputs)
 
 
 def packed_attention(
@@ -88,32 +171,23 @@ def packed_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    buckets: Buckets,  # required: an ordinary padded batch would silently lose its mask here
+    buckets: Buckets | None = None,
+    position_bias: Buckets | None = None,  # T5 hands its self- and cross-attention their own buckets this way
     dropout: float = 0.0,
     scaling: float | None = None,
     sliding_window: int | None = None,
     **unused: Any,
 ) -> tuple[Tensor, None]:
-    _, heads, tokens, width = query.shape
-    there, back, padding = buckets.routes(heads)
-    sizes = [bucket.size * heads for bucket in buckets.tokens]
-    scale = width**-0.5 if scaling is None else scaling
-
-    def split(states: Tensor) -> list[Tensor]:
-        ordered = _Reorder.apply(states.to(value.dtype).transpose(1, 2).reshape(-1, width), there, back, None)
-        pieces = zip(ordered.split(sizes), buckets.tokens, strict=True)
-        return [piece.view(len(bucket), heads, -1, width) for piece, bucket in pieces]
-
-    masks = buckets.masks(bool(getattr(module, "is_causal", False)), sliding_window, value.dtype)
-    outputs = []
-    for q, k, v, mask in zip(split(query), split(key), split(value), masks, strict=True):
-        if dropout and q.is_cpu:  # the fused CPU kernel has no dropout, and its fallback draws masks slowly
-            weights = torch.add(mask, q @ k.transpose(2, 3), alpha=scale).softmax(-1)
-            output = kernels.dropout(weights, dropout) @ v
-        else:
-            output = functional.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale)
-        outputs.append(output.reshape(-1, width))
-    return _Reorder.apply(torch.cat(outputs), back, there, padding).view(1, tokens, heads, width), None
+    buckets = buckets or position_bias
+    if not isinstance(buckets, Buckets):
+        raise RuntimeError("A padded batch would lose its mask while the model is packing.")
+    return buckets.attend(
+        *(states.transpose(1, 2) for states in (query, key, value)),
+        scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
+        dropout=dropout,
+        causal=bool(getattr(module, "is_causal", False)),
+        window=sliding_window,
+    ), None
 
 
 AttentionInterface.register(PACKED_ATTENTION, packed_attention)

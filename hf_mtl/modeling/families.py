@@ -1,28 +1,42 @@
 """The backbones that can read packed rows, and what each needs for that."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
+from torch import nn
 from transformers import PreTrainedModel
+
+from . import relative
 
 
 @dataclass(frozen=True)
 class Family:
     # The module of the last layer from which on tokens no longer interact, and through which all of them pass.
     tail: str | None = None
+    reads_last_token: bool = False  # where the stock head of a whole row looks
+    # Replacements for the methods that would relate every token of the pack to every other.
+    forwards: Callable[[Any], dict[nn.Module, Callable[..., Any]]] | None = None
+    splits_by_row: bool = True  # otherwise weight gradients can be told apart by part only
 
 
+_BERT = Family(tail="encoder.layer.{last}.attention.output")
+_DECODER = Family(reads_last_token=True)
 _FAMILIES = {
-    "BertModel": Family(tail="encoder.layer.{last}.attention.output"),
-    "RobertaModel": Family(tail="encoder.layer.{last}.attention.output"),
+    **dict.fromkeys(("BertModel", "RobertaModel", "XLMRobertaModel", "CamembertModel", "ElectraModel"), _BERT),
+    **dict.fromkeys(("GPT2Model", "LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model"), _DECODER),
     "DistilBertModel": Family(tail="transformer.layer.{last}.sa_layer_norm"),
     "ModernBertModel": Family(),
+    "MPNetModel": Family(tail="encoder.layer.{last}.attention.LayerNorm", forwards=relative.mpnet),
+    "DebertaV2Model": Family(tail=_BERT.tail, forwards=relative.deberta, splits_by_row=False),
+    "T5Model": Family(reads_last_token=True, forwards=relative.t5),
 }
+_UNCOVERED_SETTINGS = ("is_decoder", "add_cross_attention", "chunk_size_feed_forward", "conv_kernel_size")
 
 
 def family(backbone: PreTrainedModel) -> Family | None:
     """None unless the backbone is one of transformers' own covered classes: a subclass may compute anything."""
-    config = backbone.config
-    unusual = getattr(config, "is_decoder", False) or getattr(config, "chunk_size_feed_forward", 0)
+    unusual = any(getattr(backbone.config, setting, None) for setting in _UNCOVERED_SETTINGS)
     if unusual or not type(backbone).__module__.startswith("transformers.models."):
         return None
     return _FAMILIES.get(type(backbone).__name__)

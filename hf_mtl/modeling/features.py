@@ -17,7 +17,10 @@ def logits_and_features(model: MultiTaskModel, rows: Rows, task: Task) -> tuple[
     """
     outputs: list[Tensor] = []
     pack = Pack([Part(rows, (task.name,))])
-    with model.backbone.register_forward_hook(lambda module, inputs, output: outputs.append(output[0])):
+    backbone = model.backbone
+    if backbone.config.is_encoder_decoder:
+        backbone = backbone.get_encoder() if task.spec.tags_words else backbone.get_decoder()
+    with backbone.register_forward_hook(lambda module, inputs, output: outputs.append(output[0])):
         (answer,) = model(pack)
     tokens = len(rows.input_ids)
     if len(outputs[0]) == 1:
@@ -26,5 +29,6 @@ def logits_and_features(model: MultiTaskModel, rows: Rows, task: Task) -> tuple[
         states = outputs[0].float().cpu()[torch.from_numpy(np.arange(outputs[0].shape[1]) < rows.lengths[:, None])]
     token_rows = torch.from_numpy(pack.token_rows[:tokens])
     means = torch.zeros(len(rows), states.shape[1]).index_add_(0, token_rows, states) / token_rows.bincount()[:, None]
-    own = states[rows.word_tokens if task.spec.per_word else rows.first_tokens]
+    read = model.read_tokens(rows, task)
+    own = states[read if len(read) == len(answer.unit_rows) else rows.first_tokens]
     return answer.logits.cpu(), torch.stack([own, means[answer.unit_rows]], 1)

@@ -1,84 +1,159 @@
-"""A task's head: the stock task model, with a socket where its backbone would be.
+"""A task's head: the stock task model, with sockets where its backbone would be.
 
 So a head computes exactly what its export will, whatever the architecture.
 """
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
-from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
+from transformers import AutoModel, PreTrainedModel
 
-from ..errors import UserError
 from ..tasks import Task
+
+_T5_PARTS = ("shared", "encoder", "decoder")
+
+
+class _Computed:
+    """A backbone's output that holds hidden states, and None for whatever else a stock model passes on."""
+
+    def __init__(self, hidden: Tensor, pooled: Tensor | None) -> None:
+        self.last_hidden_state, self.pooler_output = hidden, pooled
+
+    def __getitem__(self, place: int) -> Tensor | None:
+        return (self.last_hidden_state, self.pooler_output)[place]
+
+    def __getattr__(self, name: str) -> None:
+        return None
 
 
 class Socket(nn.Module):
     """Stands in for the shared backbone: calls it, or answers with hidden states that are already computed."""
 
-    def __init__(self, backbone: PreTrainedModel, replaced: nn.Module) -> None:
+    def __init__(self, target: nn.Module, *, pools: bool) -> None:
         super().__init__()
-        # T5's tagger takes the encoder alone. In a tuple, the backbone's parameters do not count as the head's.
-        encoder_only = backbone.config.is_encoder_decoder and not hasattr(replaced, "decoder")
-        self._backbone = (backbone.get_encoder() if encoder_only else backbone,)
-        self._pools = getattr(replaced, "pooler", None) is not None
+        vars(self)["target"] = target  # unregistered, so that its parameters do not count as the head's
+        self._pools = pools
         self.hidden: Tensor | None = None
+        self.narrow: Callable[[Tensor], Tensor] | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("embeddings", "config", "get_input_embeddings"):  # which some stock heads look up
+            return getattr(vars(self)["target"], name)
+        return super().__getattr__(name)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        (backbone,) = self._backbone
-        if self.hidden is None:
-            return backbone(*args, **kwargs)
-        pooled = backbone.pooler(self.hidden) if self._pools else None
-        return BaseModelOutputWithPoolingAndCrossAttentions(last_hidden_state=self.hidden, pooler_output=pooled)
+        target = vars(self)["target"]
+        if self.hidden is None and self.narrow is None:
+            return target(*args, **kwargs)
+        hidden = target(*args, **kwargs)[0] if self.hidden is None else self.hidden
+        hidden = hidden if self.narrow is None else self.narrow(hidden)
+        return _Computed(hidden, target.pooler(hidden) if self._pools else None)
+
+
+def backbone_parts(stock: PreTrainedModel, backbone: PreTrainedModel) -> dict[str, nn.Module]:
+    """What of the backbone goes under each of the stock model's attributes."""
+    if stock.base_model is stock:  # T5's generating and answering models hold the parts themselves
+        return {name: getattr(backbone, name) for name in _T5_PARTS}
+    return {stock.base_model_prefix: backbone}
+
+
+def backbone_of(model: PreTrainedModel) -> PreTrainedModel:
+    """The `AutoModel` inside a model, sharing its layers."""
+    if model.base_model is not model or type(model).__name__.endswith("Model"):
+        return model.base_model
+    with torch.device("meta"):
+        backbone = AutoModel.from_config(copy.deepcopy(model.config))
+    backbone._modules.update(backbone_parts(model, model))
+    return backbone
 
 
 class Head(nn.Module):
     def __init__(self, stock: PreTrainedModel, backbone: PreTrainedModel) -> None:
-        """Share `stock`'s own layers. `stock` itself stays whole."""
+        """Share `stock`'s own layers, tying to `backbone` what it ties to its own. `stock` itself stays whole."""
         super().__init__()
-        self.stock = copy.copy(stock)
-        vars(self.stock).pop("forward", None)  # a wrapper bound to the original
-        self.stock._modules = {**stock._modules, stock.base_model_prefix: Socket(backbone, stock.base_model)}
+        self.stock = _shallow(stock)
+        self.alignment: nn.Linear | None = None
+        self._parts = backbone_parts(stock, backbone)
+        ours = dict(backbone.named_parameters(remove_duplicate=False))
+        base = stock.base_model.named_parameters(remove_duplicate=False)
+        tied = {parameter: ours[name] for name, parameter in base if name in ours}
+        for name, part in self._parts.items():
+            replaced = getattr(stock, name)
+            if part is backbone and backbone.config.is_encoder_decoder and not hasattr(replaced, "decoder"):
+                part = backbone.get_encoder()  # T5's tagger
+            self.stock._modules[name] = Socket(part, pools=getattr(replaced, "pooler", None) is not None)
+        for module in self.stock.modules():
+            module._parameters.update({name: tied[own] for name, own in module._parameters.items() if own in tied})
 
     @classmethod
     def new(cls, task: Task, backbone: PreTrainedModel) -> "Head":
         with torch.device("meta"):
-            head = cls(stock_model(task, backbone), backbone)
-        head.to_empty(device="cpu").float()
-        for module in head.stock.modules():
+            stock = stock_model(task, backbone)
+        own = [module for name, module in stock.named_children() if name not in backbone_parts(stock, backbone)]
+        base = set(nn.ModuleList(getattr(stock, name) for name in backbone_parts(stock, backbone)).parameters())
+        fresh: dict[Tensor, nn.Parameter] = {}  # by hand: `to_empty` would undo the ties
+        for module in (stock, *nn.ModuleList(own).modules()):
+            for name, parameter in module.named_parameters(recurse=False):
+                if parameter not in base:
+                    module._parameters[name] = fresh.setdefault(parameter, nn.Parameter(torch.zeros(parameter.shape)))
+            module._buffers.update(
+                {n: torch.zeros(b.shape, dtype=b.dtype) for n, b in module.named_buffers(recurse=False)}
+            )
+        for module in (*nn.ModuleList(own).modules(), stock):
             if hasattr(module, "reset_parameters"):
                 module.reset_parameters()
-        head.stock.apply(head.stock._init_weights)
-        return head.to(backbone.device, backbone.dtype)
+            stock._init_weights(module)
+        return cls(stock, backbone).to(backbone.device, backbone.dtype)
 
     @property
     def pools_by_mean(self) -> bool:
         return getattr(self.stock.config, "classifier_pooling", None) == "mean"
 
-    def forward(self, features: Tensor | None = None, **inputs: Tensor) -> Tensor:
-        """Logits from `features` [units, width] or else from a padded batch."""
-        socket = getattr(self.stock, self.stock.base_model_prefix)
+    @property
+    def sockets(self) -> list[Socket]:
+        return [getattr(self.stock, name) for name in self._parts]
+
+    def whole(self) -> PreTrainedModel:
+        """The stock model with the live backbone plugged in."""
+        stock = _shallow(self.stock)
+        stock._modules.update(self._parts)
+        return stock
+
+    def forward(self, features: Tensor | None = None, *, choices: bool = False, **inputs: Tensor) -> Tensor:
+        """The stock model's logits, from `features` [units, width] or else from a padded batch."""
         if features is not None:
-            socket.hidden = features[:, None]
-            inputs = {"inputs_embeds": socket.hidden}
+            # One-token sequences. T5's row head wants an end token in each.
+            end = getattr(self.stock.config, "eos_token_id", None)
+            ids = torch.full((len(features), 1), end if isinstance(end, int) else 0, device=features.device)
+            inputs = {"input_ids": ids[:, None] if choices else ids}
+            for socket in self.sockets:
+                socket.hidden = features[:, None]
         try:
-            logits = self.stock(**inputs, return_dict=True).logits
-            return logits if features is None else logits.flatten(1)
+            output = self.stock(**inputs, return_dict=True)
         finally:
-            socket.hidden = None
+            for socket in self.sockets:
+                socket.hidden = None
+        logits = output.logits if "logits" in output else torch.stack([output.start_logits, output.end_logits], -1)
+        return logits if features is None else logits.flatten(1)
+
+
+def _shallow(stock: PreTrainedModel) -> PreTrainedModel:
+    twin = copy.copy(stock)
+    vars(twin).pop("forward", None)  # a wrapper bound to the original
+    twin._modules = dict(stock._modules)
+    return twin
 
 
 def stock_model(task: Task, backbone: PreTrainedModel) -> PreTrainedModel:
     """A new stock model for the task, of the backbone's architecture."""
     config = copy.deepcopy(backbone.config)
+    if reason := task.spec.unfit_for(config):
+        raise task.error(
+            f"a {config.model_type} model cannot serve {task.spec.name}: {reason}. Choose another backbone."
+        )
     for name, value in task.spec.head_config(task).items():
         setattr(config, name, value)
-    auto_model = task.spec.auto_model
-    if type(config) not in auto_model._model_mapping:
-        raise UserError(
-            f"Task {task.name!r} is {task.spec.name}, but transformers has no {auto_model.__name__} for "
-            f"{config.model_type} models. Choose another backbone."
-        )
-    return auto_model.from_config(config)
+    return task.spec.auto_model.from_config(config)

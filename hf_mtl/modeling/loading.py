@@ -13,7 +13,7 @@ from ..errors import UserError
 from ..tasks import Task, TaskKind
 from .adapters import add_adapter
 from .families import first_position
-from .heads import stock_model
+from .heads import Head, backbone_of, stock_model
 from .model import MultiTaskModel
 from .storage import MANIFEST
 
@@ -28,12 +28,13 @@ def assemble(
     max_length: int | None,
     init_kwargs: Mapping[str, Any],
     peft_config: Any = None,
+    bottleneck: int | None = None,
 ) -> MultiTaskModel:
     """The returned model's tasks have their `max_length` filled in."""
     if isinstance(model, MultiTaskModel):
         backbone, tokenizer = model.backbone, tokenizer or model.tokenizer
     elif isinstance(model, PreTrainedModel):
-        backbone = model.base_model
+        backbone = backbone_of(model)
     elif isinstance(model, str | PathLike):
         # Half-precision checkpoints would otherwise be trained in half precision, where small updates round away.
         backbone = _load(AutoModel, model, {"dtype": torch.float32, **init_kwargs})
@@ -53,14 +54,32 @@ def assemble(
             raise UserError("Tagging needs a tokenizer that reports offsets. Use one with a tokenizer.json.")
     tasks = [dataclasses.replace(task, max_length=_max_length(task, max_length, backbone, tokenizer)) for task in tasks]
     _restore_pooler(backbone, tasks)
+    assembled = model if isinstance(model, MultiTaskModel) else MultiTaskModel(backbone, [])
+    assembled.tokenizer = tokenizer
+    for task in tasks:
+        is_first = task.spec.language_model and assembled.language_head(task) is None
+        assembled.set_task(task, _pretrained_head(model, backbone, task, init_kwargs) if is_first else None)
     if peft_config is not None:
         add_adapter(backbone, peft_config)
-    if not isinstance(model, MultiTaskModel):
-        return MultiTaskModel(backbone, tasks, tokenizer)
-    model.tokenizer = tokenizer
-    for task in tasks:
-        model.set_task(task)
-    return model
+        for task in (task for task in assembled.tasks if task.spec.language_model):
+            assembled.head(task.name).requires_grad_(False)  # it is as pretrained as the backbone
+    if bottleneck is not None:
+        assembled.set_bottleneck(bottleneck)
+    return assembled
+
+
+def _pretrained_head(model: Any, backbone: PreTrainedModel, task: Task, init_kwargs: Mapping[str, Any]) -> Head | None:
+    """The language-model head of the given model, or of the checkpoint that its backbone came from."""
+    auto_model = task.spec.auto_model
+    if task.spec.unfit_for(backbone.config):
+        return None  # making a new one gives the reason
+    if isinstance(model, auto_model._model_mapping[type(backbone.config)]):
+        return Head(model, backbone)
+    if not backbone.name_or_path:
+        return None
+    return Head(_load(auto_model, backbone.name_or_path, {"dtype": backbone.dtype, **init_kwargs}), backbone).to(
+        backbone.device
+    )
 
 
 def saved_model(model: Any, tasks: Sequence[Task]) -> Any:
@@ -91,7 +110,7 @@ def _load_tokenizer(source: str, tasks: Sequence[Task], init_kwargs: Mapping[str
     if Path(source).is_dir() and len(tokenizer) <= len(tokenizer.all_special_tokens):
         # Without tokenizer files transformers builds an empty vocabulary, and every word would be unknown.
         raise UserError(f"{source} holds no tokenizer. Save one there, or pass it as processing_class=.")
-    if getattr(tokenizer, "add_prefix_space", None) is False and any(task.spec.per_word for task in tasks):
+    if getattr(tokenizer, "add_prefix_space", None) is False and any(task.spec.tags_words for task in tasks):
         # Byte-level tokenizers then split a word alike at the start of a text, inside it and on its own.
         tokenizer = _load(AutoTokenizer, source, {**options, "add_prefix_space": True})
     return tokenizer

@@ -1,7 +1,6 @@
 """A shared backbone with one head for each task."""
 
-import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from os import PathLike
 from pathlib import Path
@@ -13,17 +12,18 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .. import kernels
-from ..data.packing import Pack
-from ..data.rows import Rows, positions
-from ..errors import unknown
+from ..data.packing import Mark, Pack
+from ..data.rows import Rows, positions, starts
+from ..errors import UserError, unknown
 from ..tasks import Task, TaskKind
-from . import storage
-from .attention import PACKED_ATTENTION, Buckets
-from .families import family, first_position
+from ..tasks.base import ABSENT
+from . import exporting, storage
+from .attention import to_device
+from .families import family
 from .heads import Head
-
-# Told, before layers run, the row of the pack that each of their inputs belongs to.
-Mark = Callable[[np.ndarray], None]
+from .packed import PackedPass, Read
+from .padded import padded_outputs
+from .transfer import Bottleneck, align, new_alignment
 
 
 class Answer(NamedTuple):
@@ -36,7 +36,10 @@ class Answer(NamedTuple):
 
 
 class MultiTaskModel(nn.Module):
-    """`heads[i]` serves `tasks[i]`: heads are kept by position, so that any task name is safe."""
+    """`heads[i]` serves `tasks[i]`: heads are kept by position, so that any task name is safe.
+
+    Language-model tasks all have the same head, which counts as shared weights.
+    """
 
     def __init__(
         self,
@@ -47,40 +50,87 @@ class MultiTaskModel(nn.Module):
     ) -> None:
         super().__init__()
         self.backbone = backbone
-        self.tasks = list(tasks)
         self.tokenizer = tokenizer
-        self.heads = nn.ModuleList(heads or [Head.new(task, backbone) for task in tasks])
-        self._packing = self._prunes = False
-        self._wanted: tuple[np.ndarray, Tensor, Mark] | None = None
+        self.tasks: list[Task] = []
+        self.heads = nn.ModuleList()
+        self.bottleneck: Bottleneck | None = None
+        self._packed: PackedPass | None = None
+        for task, head in zip(tasks, heads or [None] * len(tasks), strict=True):
+            self.set_task(task, head)
 
     @classmethod
     def from_pretrained(cls, folder: str | PathLike[str], *, kinds: Sequence[TaskKind] = ()) -> "MultiTaskModel":
         """Reload a saved run or checkpoint. `kinds` supplies the task kinds that are not built in."""
         backbone, tasks, tokenizer = storage.read(Path(folder), kinds)
         model = cls(backbone, tasks, tokenizer)
-        storage.read_heads(Path(folder), model.heads)
+        storage.read_heads(Path(folder), model)
         return model.eval()
 
     def save_pretrained(self, folder: str | PathLike[str], state_dict: Mapping[str, Tensor] | None = None) -> None:
-        storage.write(Path(folder), self.backbone, state_dict or self.state_dict(), self.tasks, self.tokenizer)
+        storage.write(Path(folder), self, state_dict or self.state_dict())
 
     def export(self, folder: str | PathLike[str], tasks: Sequence[str] | None = None) -> dict[str, Path]:
         """Write a stock transformers checkpoint for each task, into `folder/<task>/`."""
-        chosen = [(self.task(name), self.head(name)) for name in tasks or [task.name for task in self.tasks]]
-        return storage.export(Path(folder), self.backbone, chosen, self.tokenizer)
+        return exporting.export(Path(folder), self, [self.task(name) for name in tasks] if tasks else self.tasks)
 
-    def set_task(self, task: Task) -> None:
-        """Add a task with a new head, or replace the settings of the task of that name."""
+    # Tasks and heads
+
+    def set_task(self, task: Task, head: Head | None = None) -> None:
+        """Add a resolved task, by default with a new head, or replace the settings of the task of that name."""
         if any(known.name == task.name for known in self.tasks):
             self.tasks[self._position(task.name)] = task
         else:
-            self.heads.append(Head.new(task, self.backbone))
+            shared = self.language_head(task) if task.spec.language_model else None
+            self.heads.append(shared or head or Head.new(task, self.backbone))
             self.tasks.append(task)
+        if task.covariance_alignment and self.head(task.name).alignment is None:
+            self._require_plain_heads("covariance_alignment", [task])
+            self.head(task.name).alignment = new_alignment(self.backbone)
+        if self.bottleneck is not None:
+            self.set_bottleneck(self.bottleneck.down.out_features)
+
+    def drop_task(self, name: str) -> None:
+        """Remove a task and its head. The others answer as before."""
+        position = self._position(name)
+        if len(self.tasks) == 1:
+            raise UserError(f"{name!r} is the model's only task. Add another before dropping it.")
+        del self.tasks[position], self.heads[position]
+
+    def set_bottleneck(self, width: int) -> None:
+        """Let all heads read the backbone's output through this many shared directions."""
+        self._require_plain_heads("bottleneck", self.tasks)
+        if not 0 < width <= self.config.hidden_size:
+            raise UserError(f"Set bottleneck between 1 and the model's width, {self.config.hidden_size}, not {width}.")
+        self.bottleneck = self.bottleneck or Bottleneck(self.backbone, width)
+        if self.bottleneck.down.out_features != width:
+            raise UserError(
+                f"The model has a bottleneck of {self.bottleneck.down.out_features}. Leave the setting out."
+            )
+        for socket in (socket for task in self.tasks for socket in self.head(task.name).sockets):
+            socket.narrow = self.bottleneck.forward
+
+    def _require_plain_heads(self, what: str, tasks: Sequence[Task]) -> None:
+        if not self.can_pack or self.config.is_encoder_decoder or any(task.spec.language_model for task in tasks):
+            raise UserError(
+                f"{what} could not be folded into this model's exports. It needs an encoder or decoder on the one-pass "
+                "path, and tasks without a language-model head. Leave it out."
+            )
+
+    def language_head(self, task: Task) -> Head | None:
+        """The head that a language-model task would share."""
+        return next(
+            (self.head(other.name) for other in self.tasks if other.spec.auto_model is task.spec.auto_model), None
+        )
 
     def trainable(self) -> tuple[list[Tensor], list[Tensor]]:
-        """The trainable parameters that tasks share, and those of the heads."""
-        shared, heads = ([p for p in part.parameters() if p.requires_grad] for part in (self.backbone, self.heads))
-        return list(shared), list(heads)
+        """The trainable parameters that tasks share, and those of the tasks' own heads."""
+        parts = [
+            self.backbone,
+            self.bottleneck,
+            *(self.head(task.name) for task in self.tasks if task.spec.language_model),
+        ]
+        shared = dict.fromkeys(p for part in parts if part is not None for p in part.parameters() if p.requires_grad)
+        return list(shared), [p for p in self.heads.parameters() if p.requires_grad and p not in shared]
 
     def task(self, name: str) -> Task:
         return self.tasks[self._position(name)]
@@ -94,7 +144,7 @@ class MultiTaskModel(nn.Module):
             raise unknown("task", name, names)
         return names.index(name)
 
-    # What `Trainer` and its callbacks ask of a model.
+    # What `Trainer` and its callbacks ask of a model
 
     @property
     def config(self) -> Any:
@@ -118,109 +168,101 @@ class MultiTaskModel(nn.Module):
     def activation_checkpointing_enable(self, *args: Any, **kwargs: Any) -> None:
         self.backbone.activation_checkpointing_enable(*args, **kwargs)
 
+    # Running
+
     @property
     def can_pack(self) -> bool:
         return family(self.backbone) is not None
 
     @contextmanager
     def packing(self, *, prune: bool = True) -> Iterator[None]:
-        """Inside, `forward` reads a pack in one pass. Stay inside through backward, which may recompute layers.
-
-        With `prune`, the last layer finishes only the tokens that a head reads.
-        """
+        """Inside, `forward` reads a pack in one pass. Stay inside through backward, which may recompute layers."""
         covered = family(self.backbone)
         assert covered is not None
-        config = self.backbone.config
-        with ExitStack() as undo:
-            undo.enter_context(kernels.replaced_forwards(kernels.faster_forwards(self.backbone)))
-            undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
-            undo.callback(vars(self).update, _packing=False, _wanted=None)
-            config._attn_implementation, self._packing = PACKED_ATTENTION, True
-            self._prunes = prune and covered.tail is not None
-            if self._prunes and covered.tail:
-                tail = self.backbone.get_submodule(covered.tail.format(last=config.num_hidden_layers - 1))
-                undo.callback(tail.register_forward_pre_hook(self._keep_wanted_tokens).remove)
-            yield
+        self._packed = PackedPass(self.backbone, covered, prune=prune)
+        try:
+            with kernels.replaced_forwards(kernels.faster_forwards(self)), self._packed.installed():
+                yield
+        finally:
+            self._packed = None
 
     def forward(self, pack: Pack, mark: Mark = lambda rows: None) -> list[Answer]:
         """Answer each part's tasks: from one packed pass inside `packing()`, otherwise from a padded pass each."""
-        requests = [(number, name) for number, part in enumerate(pack.parts) for name in part.tasks]
-        if self._packing:
-            reads = [
-                self._read_tokens(pack.parts[number].rows, name) + pack.first_tokens[number]
-                for number, name in requests
-            ]
-            hidden, places = self._encode(pack, np.concatenate(reads), mark)
+        requests = [(number, self.task(name)) for number, part in enumerate(pack.parts) for name in part.tasks]
+        if self._packed is None:
+            outputs = [self._padded(pack.parts[number].rows, task) for number, task in requests]
+        else:
+            outputs = self._from_one_pass(self._packed, pack, requests, mark)
         answers = []
-        for request, (number, name) in enumerate(requests):
-            rows, head, per_word = pack.parts[number].rows, self.head(name), self.task(name).spec.per_word
-            unit_rows = pack.first_rows[number] + np.repeat(np.arange(len(rows)), rows.unit_counts(per_word))
-            if self._packing:
-                features = hidden.index_select(0, self._tensor(places[reads[request]]))
-                if head.pools_by_mean and not per_word:
-                    features = self._means(features, rows.lengths[rows.first_sequences])
-                mark(unit_rows)
-                logits = head(features)
-            else:
-                logits = self._answer_padded(head, rows, per_word)
-            answers.append(Answer(number, name, logits.float(), unit_rows))
+        for (number, task), output in zip(requests, outputs, strict=True):
+            rows = pack.parts[number].rows
+            unit_rows = pack.first_rows[number] + np.repeat(np.arange(len(rows)), rows.unit_counts(task.spec.per_word))
+            answers.append(Answer(number, task.name, self._by_unit(output.float(), rows, task), unit_rows))
         return answers
 
-    def _read_tokens(self, rows: Rows, name: str) -> np.ndarray:
-        if self.task(name).spec.per_word:
-            return rows.word_tokens
-        if self.head(name).pools_by_mean:
-            lengths = rows.lengths[rows.first_sequences]
-            return np.repeat(rows.first_tokens, lengths) + positions(lengths)
-        return rows.first_tokens
+    def _padded(self, rows: Rows, task: Task) -> Tensor:
+        head = self.head(task.name)
+        with ExitStack() as hooks:
+            if (alignment := head.alignment) is not None:
+                hooks.enter_context(self.get_input_embeddings().register_forward_hook(lambda m, i, out: alignment(out)))
+            return padded_outputs(head, self.backbone, rows, task)
 
-    def _means(self, states: Tensor, lengths: np.ndarray) -> Tensor:
-        owners = self._tensor(np.repeat(np.arange(len(lengths)), lengths))
-        sums = states.new_zeros(len(lengths), states.shape[1]).index_add(0, owners, states)
-        return sums / self._tensor(lengths)[:, None]
+    def _from_one_pass(
+        self, packed: PackedPass, pack: Pack, requests: list[tuple[int, Task]], mark: Mark
+    ) -> list[Tensor]:
+        reads = [Read(number, task, self.read_tokens(pack.parts[number].rows, task)) for number, task in requests]
+        alignments = [self.head(part.tasks[0]).alignment for part in pack.parts]  # an aligned task has its own part
+        with ExitStack() as hooks:
+            if any(alignments):
+                embeddings = self.get_input_embeddings()
+                hooks.enter_context(
+                    embeddings.register_forward_hook(lambda m, i, out: align(out, pack, alignments, mark))
+                )
+            found = packed.features(pack, reads, mark)
+        outputs = []
+        for (number, task, tokens), features in zip(reads, found, strict=True):
+            rows, head = pack.parts[number].rows, self.head(task.name)
+            if head.pools_by_mean and task.spec.reads in ("rows", "sequences"):
+                lengths = rows.lengths[self._read_sequences(rows, task)]
+                sums = features.new_zeros(len(lengths), features.shape[1])
+                sums = sums.index_add(0, self._tensor(np.repeat(np.arange(len(lengths)), lengths)), features)
+                features, tokens = sums / self._tensor(lengths)[:, None], tokens[starts(lengths)]
+            if task.spec.language_model and len(tokens) > kernels.TOKEN_BLOCK // 2:  # its product is the largest
+                spare = -len(tokens) % kernels.TOKEN_BLOCK
+                features = nn.functional.pad(features, (0, 0, 0, spare))
+                mark(pack.token_rows[np.pad(tokens, (0, spare), mode="edge") + pack.first_tokens[number]])
+                outputs.append(head(features)[: len(tokens)])
+            else:
+                mark(pack.token_rows[tokens + pack.first_tokens[number]])
+                outputs.append(head(features, choices=task.spec.reads == "sequences"))
+        return outputs
 
-    def _encode(self, pack: Pack, read: np.ndarray, mark: Mark) -> tuple[Tensor, np.ndarray]:
-        """The backbone's output at the tokens that are read, at least, and each token's place in it."""
-        inputs = {"input_ids": pack.input_ids, "position_ids": pack.position_ids + first_position(self.backbone)}
-        if pack.token_type_ids is not None and self._takes_token_types:
-            inputs["token_type_ids"] = pack.token_type_ids
-        wanted = np.unique(read) if len(read) else np.zeros(1, dtype=np.int64)
-        if len(wanted) > kernels.TOKEN_BLOCK:  # repeats of the last token, which nothing reads, keep to the block size
-            wanted = np.pad(wanted, (0, -len(wanted) % kernels.TOKEN_BLOCK), mode="edge")
-        places = np.arange(len(pack.input_ids))
-        self._wanted = None
-        if len(wanted) < len(places) and self._prunes:
-            self._wanted = pack.token_rows[wanted], self._tensor(wanted), mark
-            places = np.searchsorted(wanted, places)
-        mark(pack.token_rows)
-        tensors = {name: self._tensor(values)[None] for name, values in inputs.items()}
-        return self.backbone(**tensors, buckets=Buckets(pack.lengths, self.device))[0][0], places
+    def read_tokens(self, rows: Rows, task: Task) -> np.ndarray:
+        """The tokens whose hidden states the task's head reads."""
+        if task.spec.reads in ("words", "tokens"):
+            return rows.word_tokens if task.spec.reads == "words" else np.arange(len(rows.input_ids))
+        sequences = self._read_sequences(rows, task)
+        firsts, lengths = starts(rows.lengths)[sequences], rows.lengths[sequences]
+        if self.head(task.name).pools_by_mean:
+            return np.repeat(firsts, lengths) + positions(lengths)
+        if not getattr(family(self.backbone), "reads_last_token", False):
+            return firsts
+        real = positions(rows.lengths) * (rows.input_ids != self.config.pad_token_id)
+        return firsts + np.maximum.reduceat(real, starts(rows.lengths))[sequences]
 
-    def _keep_wanted_tokens(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
-        if self._wanted is None:
-            return None
-        rows, tokens, mark = self._wanted
-        mark(rows)
-        return tuple(states.index_select(1, tokens) for states in inputs)
+    @staticmethod
+    def _read_sequences(rows: Rows, task: Task) -> np.ndarray:
+        return rows.first_sequences if task.spec.reads == "rows" else np.arange(len(rows.lengths))
 
-    def _answer_padded(self, head: Head, rows: Rows, per_word: bool) -> Tensor:
-        real = np.arange(rows.lengths.max()) < rows.lengths[:, None]
-        inputs = {
-            "input_ids": np.full(real.shape, self.config.pad_token_id or 0),
-            "attention_mask": real.astype(np.int64),
-        }
-        inputs["input_ids"][real] = rows.input_ids
-        if len(rows.token_type_ids) and self._takes_token_types:
-            inputs["token_type_ids"] = np.zeros(real.shape, dtype=np.int64)
-            inputs["token_type_ids"][real] = rows.token_type_ids
-        logits = head(**{name: self._tensor(values) for name, values in inputs.items()})
-        if per_word:
-            return logits.flatten(0, 1)[self._tensor(np.flatnonzero(real)[rows.word_tokens])]
-        return logits[self._tensor(rows.first_sequences)]
-
-    @property
-    def _takes_token_types(self) -> bool:
-        return "token_type_ids" in inspect.signature(type(self.backbone).forward).parameters
+    def _by_unit(self, outputs: Tensor, rows: Rows, task: Task) -> Tensor:
+        """A row's choices, or a window's tokens, compete in one softmax: lay them side by side."""
+        if task.spec.reads in ("rows", "words"):
+            return outputs
+        by_choice = task.spec.reads == "sequences"
+        counts, width = (rows.sequence_counts, len(task.labels or ())) if by_choice else (rows.lengths, task.max_length)
+        places = self._tensor(np.flatnonzero(np.arange(width or 0) < counts[:, None]))
+        grid = outputs.new_full((len(counts) * (width or 0), outputs.shape[1]), ABSENT).index_copy(0, places, outputs)
+        return grid.view(len(counts), -1)
 
     def _tensor(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(self.device, non_blocking=True)
+        return to_device(values, self.device)

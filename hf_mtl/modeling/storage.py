@@ -1,46 +1,42 @@
-"""The files of a saved model, and stock exports.
+"""The files of a saved model.
 
 The backbone is an ordinary transformers checkpoint, so transformers keeps it loadable. Beside it lie the heads and a
 manifest, which is written last.
 """
 
-import copy
 import json
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from transformers import AutoModel, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoModel, AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from .. import __version__
 from ..errors import UserError
 from ..tasks import Task, TaskKind
 from . import adapters
-from .heads import Head, stock_model
+
+if TYPE_CHECKING:
+    from .model import MultiTaskModel
 
 FORMAT_VERSION = 1
 MANIFEST = "hf_mtl.json"
 HEADS = "heads.safetensors"
 
 
-def write(
-    folder: Path,
-    backbone: PreTrainedModel,
-    state: Mapping[str, Tensor],
-    tasks: Sequence[Task],
-    tokenizer: PreTrainedTokenizerBase | None,
-) -> None:
-    """`state` is a `MultiTaskModel`'s state dictionary."""
+def write(folder: Path, model: "MultiTaskModel", state: Mapping[str, Tensor]) -> None:
+    """`state` is the model's state dictionary, with whole tensors."""
+    backbone, tokenizer = model.backbone, model.tokenizer
     folder.mkdir(parents=True, exist_ok=True)
-    shared, heads = (
-        {n.removeprefix(p): t for n, t in state.items() if n.startswith(p)} for p in ("backbone.", "heads.")
-    )
+    shared = {name: state[f"backbone.{name}"] for name in backbone.state_dict()}
     backbone.save_pretrained(folder, state_dict=adapters.base_state(shared))
     if adapters.has_adapter(backbone):
         adapters.write_adapter(folder, backbone, shared)
-    save_file({name: tensor.contiguous() for name, tensor in heads.items()}, folder / HEADS)
+    save_file({name: state[name].contiguous() for name in _own_names(model)}, folder / HEADS)
+    for stock in _generators(model):
+        stock.generation_config.save_pretrained(folder)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
     manifest = {
@@ -48,7 +44,8 @@ def write(
         "hf_mtl_version": __version__,
         "has_tokenizer": tokenizer is not None,
         "has_adapter": adapters.has_adapter(backbone),
-        "tasks": [task.to_json() for task in tasks],
+        "tasks": [task.to_json() for task in model.tasks],
+        "bottleneck": model.bottleneck and model.bottleneck.down.out_features,
     }
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2, ensure_ascii=False), encoding="utf-8")
 
@@ -74,40 +71,38 @@ def read_backbone(folder: Path) -> PreTrainedModel:
     return backbone
 
 
-def read_heads(folder: Path, heads: nn.Module) -> None:
-    heads.load_state_dict(load_file(folder / HEADS))
+def read_heads(folder: Path, model: "MultiTaskModel") -> None:
+    """Load all that is not the backbone's."""
+    if width := json.loads((folder / MANIFEST).read_bytes())["bottleneck"]:
+        model.set_bottleneck(width)
+    saved = load_file(folder / HEADS)
+    for name in saved.keys() - _own_names(model):  # a checkpoint may keep apart what its config says is tied
+        layer, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(layer), attribute, nn.Parameter(saved[name].clone()))
+    model.load_state_dict({name: saved[name] for name in _own_names(model)}, strict=False)
+    for task in model.tasks:
+        if task.spec.language_model and adapters.has_adapter(model.backbone):
+            model.head(task.name).requires_grad_(False)
+    for stock in _generators(model):
+        stock.generation_config = GenerationConfig.from_pretrained(folder)
 
 
-def read_state(folder: Path) -> dict[str, Tensor]:
-    """The saved `MultiTaskModel`'s state dictionary."""
-    heads = {f"heads.{name}": tensor for name, tensor in load_file(folder / HEADS).items()}
-    return read_backbone(folder).state_dict(prefix="backbone.") | heads
+def read_state(folder: Path, model: "MultiTaskModel") -> dict[str, Tensor]:
+    """The saved state dictionary of a model like this one."""
+    saved = read_backbone(folder).state_dict(prefix="backbone.") | load_file(folder / HEADS)
+    return {name: saved[first] for name, first in _first_names(model).items()}
 
 
-def export(
-    folder: Path,
-    backbone: PreTrainedModel,
-    heads: Sequence[tuple[Task, Head]],
-    tokenizer: PreTrainedTokenizerBase | None,
-) -> dict[str, Path]:
-    targets = {task.name: folder / task.name for task, _ in heads}
-    if folder.is_file():
-        raise UserError(f"{folder} is a file. Export to a folder.")
-    for target in targets.values():
-        if target.is_file() or (target.is_dir() and any(target.iterdir())):
-            raise UserError(f"{target} already exists. Export to another folder, or remove it first.")
-    folder.mkdir(parents=True, exist_ok=True)
-    shared = adapters.merged_state(backbone)
-    for task, head in heads:
-        stock = stock_model(task, backbone).to(backbone.dtype)
-        base = {f"{stock.base_model_prefix}.{name}": shared[name] for name in stock.base_model.state_dict()}
-        stock.load_state_dict(base | head.stock.state_dict())
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            staged = Path(scratch) / task.name
-            stock.save_pretrained(staged)
-            if tokenizer is not None:
-                truncating = copy.deepcopy(tokenizer)
-                truncating.model_max_length = task.max_length
-                truncating.save_pretrained(staged)
-            staged.replace(targets[task.name])
-    return targets
+def _first_names(model: nn.Module) -> dict[str, str]:
+    """For each name in the state dictionary, the first name of the same tensor."""
+    firsts: dict[Tensor, str] = {}
+    return {name: firsts.setdefault(tensor, name) for name, tensor in model.state_dict(keep_vars=True).items()}
+
+
+def _own_names(model: nn.Module) -> list[str]:
+    return [name for name in dict.fromkeys(_first_names(model).values()) if not name.startswith("backbone.")]
+
+
+def _generators(model: "MultiTaskModel") -> set[PreTrainedModel]:
+    stocks = (model.head(task.name).stock for task in model.tasks if task.spec.language_model)
+    return {stock for stock in stocks if stock.can_generate()}

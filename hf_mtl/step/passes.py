@@ -18,6 +18,7 @@ from ..gradients.engine import Forward, LoopEngine, Mark, OnePassEngine, Term
 from ..gradients.shards import is_sharded, reshard
 from ..gradients.store import GradientStore
 from ..gradients.team import Team
+from ..modeling.families import family
 from ..modeling.model import Answer, MultiTaskModel
 
 MicroBatches = Sequence[Sequence[Batch]]
@@ -60,6 +61,7 @@ class Passes:
         # The ranks over which a sum over parameters must be totalled.
         self.shards = team if is_sharded(engine.parameters[0]) else Team()
         self.packed = isinstance(engine, OnePassEngine)
+        self._splits_by_row = getattr(family(model.backbone), "splits_by_row", False)
         self._seed = seed
         self._label_smoothing = label_smoothing
         self.autocast = autocast
@@ -100,7 +102,7 @@ class Passes:
         weights = task.spec.unit_weights(task, batch.targets(task))
         unit_rows = np.repeat(np.arange(len(batch.rows)), batch.rows.unit_counts(task.spec.per_word))[: len(weights)]
         rows = torch.from_numpy(unit_rows).to(self.model.device)
-        if guide.per_row and isinstance(self.engine, OnePassEngine):
+        if guide.per_row and isinstance(self.engine, OnePassEngine) and self._splits_by_row:
             alignments = self.engine.masked_backward(forward, store, guide.direction)[rows]
         else:
             with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no forward mode

@@ -31,11 +31,13 @@ def choose_engine(model: MultiTaskModel, obstacle: str | None = None) -> tuple[L
 
 def _probe(model: MultiTaskModel, engine: OnePassEngine) -> None:
     """Compare the engine with plain autograd on made-up rows, tensor by tensor."""
-    names = list({task.spec.name: task.name for task in model.tasks}.values())
+    names = list({(task.spec.name, task.covariance_alignment): task.name for task in model.tasks}.values())
     names = names if len(names) > 1 else [model.tasks[0].name, model.tasks[-1].name]
     window = getattr(model.config, "sliding_window", None) or 0
-    longest = min(window + 11, max(task.max_length or 0 for task in model.tasks) or window + 11)
-    parts = [_made_up(model, name, longest if slot == 0 else min(longest, 7), slot) for slot, name in enumerate(names)]
+    limits = [min(window + 11, model.task(name).max_length or window + 11) for name in names]
+    parts = [
+        _made_up(model, name, min(limits[slot], 7 if slot else limits[0]), slot) for slot, name in enumerate(names)
+    ]
 
     def forward(pack: Pack, mark: Mark) -> list[Term]:
         return [
@@ -63,11 +65,16 @@ def _probe(model: MultiTaskModel, engine: OnePassEngine) -> None:
 
 
 def _made_up(model: MultiTaskModel, name: str, longest: int, seed: int) -> Part:
-    lengths = np.array([longest, 3])
-    ids = np.random.default_rng(seed).integers(model.config.vocab_size - 1, size=lengths.sum())
-    ids += ids >= (model.config.pad_token_id or 0)
-    types = positions(lengths) % getattr(model.config, "type_vocab_size", 1)
-    return Part(Rows(np.arange(2), ids, types, lengths, np.ones(2, int), positions(lengths), lengths, {}), (name,))
+    """Two rows of two sequences each, with units in the second."""
+    config, lengths = model.config, np.array([longest, 3, 2, 4])
+    end = getattr(config, "eos_token_id", None) if config.is_encoder_decoder else None
+    ordinary = np.setdiff1d(np.arange(min(config.vocab_size, 1000)), [config.pad_token_id or 0, end or 0])
+    ids = np.random.default_rng(seed).choice(ordinary, lengths.sum())
+    if end is not None:
+        ids[lengths.cumsum() - 1] = end
+    types = positions(lengths) % config.type_vocab_size if getattr(config, "type_vocab_size", 0) else ids[:0]
+    words = np.repeat(lengths[::2], lengths[1::2]) + positions(lengths[1::2])
+    return Part(Rows(np.arange(2), ids, types, lengths, np.full(2, 2), words, lengths[1::2], {}), (name,))
 
 
 def _made_up_losses(logits: Tensor) -> Tensor:

@@ -102,7 +102,7 @@ class Step:
         self.store.assign(torch.ones(len(self.store.shared), 1), [1.0])
         for name, weight, coefficient in zip(tasks.names, tasks.weights, carried.tolist(), strict=True):
             for parameter in self.passes.model.head(name).parameters() if weight != coefficient else ():
-                if parameter.grad is not None:
+                if parameter.grad is not None and parameter in self.store.heads[0]:
                     parameter.grad *= weight / coefficient
 
     def _own_routes(self, result: StepResult) -> dict[str, Route]:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .task import Task
 
 BLANK = -100  # the class index of a unit without a label
+ABSENT = -1e4  # the logit of a choice or token that a row does not have
 
 
 class TaskKind:
@@ -25,6 +26,33 @@ class TaskKind:
     categorical = False  # each unit has one class, and the loss also takes soft targets [units, classes]
     metric_names: tuple[str, ...] = ()  # the keys of `metrics`, which `Task.metric` may name
     auto_model: Any  # the stock `AutoModelFor…` class whose head the task trains and exports
+    language_model = False  # its head is the backbone's pretrained one, shared with other tasks of the kind
+    hides_tokens = False  # units are drawn anew on each pass, and hidden from the input
+    has_target_sequence = False  # a row's second sequence goes to the decoder
+
+    @property
+    def reads(self) -> str:
+        """What the head gives one output for: "rows", "words", "sequences" or "tokens"."""
+        return "words" if self.per_word else "rows"
+
+    @property
+    def tags_words(self) -> bool:
+        """Whether its units are the words of the user's sentence."""
+        return self.per_word
+
+    def unfit_for(self, config: Any) -> str | None:
+        """Why a backbone with this config cannot serve the kind, if it cannot."""
+        known = type(config) in self.auto_model._model_mapping
+        return None if known else f"transformers has no {self.auto_model.__name__} for it"
+
+    def outputs(self, task: "Task") -> int:
+        """The width of a unit's summarised logits."""
+        config = self.head_config(task)
+        return len(config.get("id2label") or task.labels or ()) or config.get("num_labels", 1)
+
+    def summarize(self, task: "Task", logits: Tensor, targets: Tensor | None) -> Tensor:
+        """What is kept of a batch's logits for scoring and decoding."""
+        return logits
 
     def resolve(self, task: "Task", column: "LabelColumn") -> "Task":
         """Check the training labels, and return the task with `labels` and `class_weights` filled in."""

@@ -37,8 +37,8 @@ def require_column(task: Task, key: str, column_names: Sequence[str]) -> str:
 
 
 def input_columns(task: Task, column_names: Sequence[str]) -> list[str]:
-    """The table's names for the task's text column and, if it has one, its pair."""
-    return [require_column(task, key, column_names) for key in ("text", "text_pair") if getattr(task, key)]
+    """The table's names for the task's text column and, if it has them, its pair and its question."""
+    return [require_column(task, key, column_names) for key in ("text", "text_pair", "question") if getattr(task, key)]
 
 
 def label_column(task: Task, column_names: Sequence[str]) -> str | None:
@@ -52,7 +52,7 @@ def label_cells(task: Task, dataset: "Dataset", start: int = 0, stop: int | None
     if name is None:
         return [None] * len(range(len(dataset))[start:stop])
     cells = LabelColumn(dataset, name).cells(start, stop)
-    if not task.labels or not task.spec.categorical or task.spec.per_word:
+    if not task.labels or not task.spec.categorical or task.spec.reads != "rows":
         return cells
     index = LabelIndex(task)  # which knows whether -1 is a class or a blank
     return [None if not isinstance(cell, list | dict) and index[cell] == BLANK else cell for cell in cells]

@@ -62,7 +62,7 @@ def holds_text(dataset: "Dataset", column: str) -> bool:
     return pa.types.is_string(stored) or pa.types.is_large_string(stored) or pa.types.is_string_view(stored)
 
 
-def _is_prose(dataset: "Dataset", column: str) -> bool:
+def is_prose(dataset: "Dataset", column: str) -> bool:
     texts = [tuple(words(cell)) for cell in LabelColumn(dataset, column).sample.values()]
     return sum(map(len, texts)) >= 2 * len(texts) and 2 * len(set(texts)) > len(texts)
 
@@ -79,7 +79,7 @@ def infer_text(task: Task, dataset: "Dataset", per_word: bool) -> str:
         return TOKEN_IDS
     labels = _named(columns, (*_LABELS, *_TAGS, *_OTHER_LABELS))
     others = [column for column in columns if column not in labels and not _BOOKKEEPING.fullmatch(column_key(column))]
-    return _only(task, "text", usual or [column for column in others if _is_prose(dataset, column)] or others, dataset)
+    return _only(task, "text", usual or [column for column in others if is_prose(dataset, column)] or others, dataset)
 
 
 def infer_pair(task: Task, dataset: "Dataset") -> str | None:

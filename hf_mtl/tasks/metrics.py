@@ -10,7 +10,7 @@ from scipy.stats import rankdata
 from .entities import entities, is_outside
 
 
-class _LocalMetric(evaluate.Metric):
+class LocalMetric(evaluate.Metric):
     row: Any  # the feature of one prediction or reference
 
     def _info(self) -> evaluate.MetricInfo:
@@ -19,7 +19,7 @@ class _LocalMetric(evaluate.Metric):
 
 
 def compute(
-    metric: type[_LocalMetric], predictions: list[Any], references: list[Any], **options: Any
+    metric: type[LocalMetric], predictions: list[Any], references: list[Any], **options: Any
 ) -> dict[str, float]:
     """Score in memory, so that processes share no cache file. No rows give no scores."""
     if not references:
@@ -32,7 +32,7 @@ def _f1(hits: Any, predicted: Any, true: Any) -> Any:
     return 2 * hits / np.maximum(predicted + true, 1)
 
 
-class ClassScores(_LocalMetric):
+class ClassScores(LocalMetric):
     """Accuracy, and F1 averaged over the classes that are predicted or true at least once."""
 
     row = Value("int64")
@@ -46,7 +46,7 @@ class ClassScores(_LocalMetric):
         return {"accuracy": np.mean(predicted == true), "macro_f1": _f1(*counts).mean()}
 
 
-class MultiLabelScores(_LocalMetric):
+class MultiLabelScores(LocalMetric):
     """Micro-averaged F1 of multi-hot rows."""
 
     row = List(Value("int8"))
@@ -56,7 +56,7 @@ class MultiLabelScores(_LocalMetric):
         return {"f1": _f1((predicted & true).sum(), predicted.sum(), true.sum())}
 
 
-class Correlations(_LocalMetric):
+class Correlations(LocalMetric):
     """Pearson's and Spearman's correlation, both 0 if either side is constant."""
 
     row = Value("float64")
@@ -70,7 +70,7 @@ class Correlations(_LocalMetric):
         }
 
 
-class TagScores(_LocalMetric):
+class TagScores(LocalMetric):
     """Micro-averaged F1 over whole entities, or else over the words not tagged O, and accuracy over all words."""
 
     row = List(Value("string"))

@@ -8,6 +8,7 @@ from .classes import TOKEN_IDS
 from .columns import column_key, require_column
 from .infer_columns import WORD_COLUMNS, holds_text, infer_label, infer_pair, infer_text
 from .infer_kind import infer_kind
+from .infer_layout import infer_layout
 from .kinds import KINDS
 from .scan import LabelColumn
 from .task import Task
@@ -26,8 +27,12 @@ def infer_task(task: Task, dataset: "Dataset") -> Task:
     """The first half of `resolve_task`: a copy of the task with its kind and columns settled."""
     if len(dataset) == 0:
         raise task.error("the training data has no rows. Add some, or remove the task.")
-    given = [key for key in ("text", "text_pair", "label") if getattr(task, key)]
+    given = [key for key in ("text", "text_pair", "question", "label") if getattr(task, key)]
     task = replace(task, **{key: require_column(task, key, dataset.column_names) for key in given})  # type: ignore[arg-type]
+    if (laid_out := infer_layout(task, dataset)) is not None:
+        return laid_out
+    if task.question or task.prefix:
+        raise task.error("`question` is for multiple_choice, and `prefix` for seq2seq. Set `kind`, or leave it out.")
 
     # The text is chosen for the label's sake first, and again once the kind is known.
     per_word = task.spec.per_word if task.kind else column_key(task.text or "") in WORD_COLUMNS
@@ -69,7 +74,7 @@ def _check_inputs(task: Task, dataset: "Dataset") -> None:
 
 def describe(task: Task) -> str:
     """One line for the log about a resolved task."""
-    inputs = " + ".join(filter(None, (task.text, task.text_pair)))
+    inputs = " + ".join(filter(None, (task.text, task.question, task.text_pair)))
     line = f"{task.name}: {task.spec.name}, {task.role}, {inputs} -> {task.label}"
     if task.labels:
         shown = task.labels[:6] + ["..."] * (len(task.labels) > 6)

@@ -34,6 +34,10 @@ class LabelColumn:
         feature = dataset.features[name]
         self.class_names: list[str] | None = getattr(getattr(feature, "feature", feature), "names", None)
 
+    def sibling(self, name: str) -> "LabelColumn":
+        """Another column of the same dataset."""
+        return LabelColumn(self._dataset, name)
+
     def cells(self, start: int = 0, stop: int | None = None) -> list[Any]:
         """These rows' cells, with `ClassLabel` indices as names and blanks as None."""
         return [self._cell(value) for value in self._rows[start:stop].column(0).to_pylist()]

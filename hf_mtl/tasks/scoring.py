@@ -22,8 +22,8 @@ def score(task: Task, predictions: Sequence[Any], cells: Sequence[Any]) -> dict[
         return {}
     scores: dict[str, float] = {}
     for metric, options in _requests(task):
-        if isinstance(metric, str) and metric in own and not _module_options(options):
-            scores[metric] = own[metric]
+        if metric in task.spec.metric_names and not _module_options(options):
+            scores.update({metric: own[metric]} if metric in own else {})  # a perplexity needs no predictions
             continue
         for name, value in _compute(task, metric, options, predictions, cells).items():
             # One metric may be asked for twice, with different options.
@@ -32,8 +32,10 @@ def score(task: Task, predictions: Sequence[Any], cells: Sequence[Any]) -> dict[
 
 
 def headline(task: Task, scores: Mapping[str, float]) -> float:
-    """The first of `scores`, negated if it is an error, so that higher is better. NaN if there is none."""
+    """The first of `scores`, negated if it is an error and inverted if a perplexity, so that higher is better. NaN if there is none."""
     name, value = next(iter(scores.items()), ("", math.nan))
+    if name == "perplexity":
+        return 1 / value
     options = next((options for _, options in _requests(task)), {})
     return value if options.get("greater_is_better", not _LOWER_IS_BETTER.search(name)) else -value
 
@@ -104,8 +106,9 @@ def _compute(
 
 def _trial_rows(task: Task) -> list[Any]:
     """Varied predictions, which also serve as their own references."""
-    config = task.spec.head_config(task)
-    outputs = len(config.get("id2label", ())) or config.get("num_labels", 1)
+    if task.spec.per_word and not task.spec.tags_words:
+        return [f"answer number {row} is here" for row in range(8)]
+    outputs = task.spec.outputs(task)
     rows = torch.arange(8)
     logits = 4 * torch.nn.functional.one_hot(rows % outputs, outputs) - 2 + rows[:, None] / 8
     return task.spec.decode(task, logits, [1] * len(rows))[0]

@@ -32,6 +32,9 @@ _SETTINGS: dict[str, tuple[Any, str]] = {
     ),
     "batch_size": (_Count | None, "a whole number above 0"),
     "max_length": (_Count | None, "a whole number above 0"),
+    "question": (str | None, "a column name"),
+    "prefix": (str, "a text"),
+    "covariance_alignment": (bool, "true or false"),
     "clean_validation": (bool, "true or false"),
     "label_format": (Literal["names", "indices", "multi_hot"] | None, "'names', 'indices' or 'multi_hot'"),
 }
@@ -58,6 +61,9 @@ class Task:
         noise_method: Overrides the run's noise method.
         clean_validation: The validation labels are right although the training labels are noisy.
         label_format: Whether cells hold `"names"`, `"indices"` into `labels`, or `"multi_hot"` vectors.
+        question: A column that multiple choice appends to `text`.
+        prefix: What seq2seq puts before each source, such as `"translate English to German: "`.
+        covariance_alignment: Learn a square map of the token embeddings for this task alone.
     """
 
     name: str
@@ -75,6 +81,9 @@ class Task:
     noise_method: Any = None
     clean_validation: bool = False
     label_format: str | None = None
+    question: str | None = None
+    prefix: str = ""
+    covariance_alignment: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not _NAME.fullmatch(self.name) or _LOG_PREFIX.match(self.name):

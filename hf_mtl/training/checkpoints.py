@@ -195,7 +195,7 @@ class ResumableTrainer(DeviceTrainer):
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         folder = Path(resume_from_checkpoint)
         if isinstance(self.model, MultiTaskModel):
-            self._load_weights(storage.read_state(folder))
+            self._load_weights(storage.read_state(folder, self.model))
         elif hasattr(self.model, "peft_config"):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
         else:  # through `from_pretrained`, which knows the older names that weights are saved under

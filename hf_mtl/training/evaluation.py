@@ -1,6 +1,5 @@
 """Score a model's tasks on their evaluation data."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,16 +12,13 @@ from transformers import EvalPrediction
 
 from ..data.rows import RowSource
 from ..data.table import TokenTable
-from ..data.tokenizing import place
 from ..gradients.shards import reshard
 from ..gradients.team import Team
-from ..modeling.inference import require_labels, row_logits, task_scores, unit_counts
 from ..modeling.model import MultiTaskModel
-from ..tasks import BLANK, Task, headline, label_cells, label_column, unknown_labels
+from ..modeling.scoring import require_labels, row_logits, task_scores, unit_counts
+from ..tasks import BLANK, Task, headline, label_column
 from .task_data import sharing_input
 from .tokens import Tokenizer
-
-logger = logging.getLogger("hf_mtl")
 
 
 def shared_logits(
@@ -32,14 +28,16 @@ def shared_logits(
     own = np.array_split(np.arange(len(source)), team.size)[team.rank]
     # FSDP needs equally many passes on all ranks, so a rank that is one row short runs a spare one.
     spare = np.zeros(-(-len(source) // team.size) - len(own), dtype=np.int64)
-    logits = row_logits(model, source, tasks, batch_size, np.concatenate([own, spare]))
-    for task in tasks if len(spare) else ():
-        logits[task.name] = logits[task.name][
-            : len(logits[task.name]) - source.take(spare).unit_counts(task.spec.per_word).sum()
-        ]
+    logits = row_logits(model, source, tasks, batch_size, np.concatenate([own, spare]), len(spare))
     reshard(model)
     shards = team.gather(logits)
     return {task.name: torch.cat([shard[task.name] for shard in shards]) for task in tasks}
+
+
+def spread_over(team: Team, function: Callable[[np.ndarray], list[str]], rows: int) -> list[str]:
+    """Each rank takes its own rows, and every rank gets all results."""
+    own = function(np.array_split(np.arange(rows), team.size)[team.rank])
+    return [item for shard in team.gather(own) for item in shard]
 
 
 class EvaluationSet:
@@ -53,10 +51,7 @@ class EvaluationSet:
         self.tasks = [task for task in tasks if task.name in datasets]
         self.labelled = [t for t in self.tasks if scored or label_column(t, datasets[t.name].column_names)]
         for task in self.labelled:
-            dataset = datasets[task.name]
-            require_labels(task, dataset)
-            for label, row in list(unknown_labels(task, label_cells(task, dataset)).items())[:20]:
-                logger.warning("%s: %r is no training label, and counts as a miss.", place(dataset, task, row), label)
+            require_labels(task, datasets[task.name])
         self._groups = sharing_input(self.tasks, datasets)
         self.tables: dict[str, TokenTable] = {}
         for group in self._groups:
@@ -67,13 +62,11 @@ class EvaluationSet:
     def rows(self) -> int:
         return sum(len(self.tables[group[0].name]) for group in self._groups)
 
-    def metric_names(self) -> list[str]:
-        """The keys of `scores`, found by scoring made-up logits."""
-        logits = {}
-        for task in self.labelled:
-            outputs = len(task.spec.head_config(task)["id2label"])
-            logits[task.name] = torch.zeros(sum(unit_counts(self.tables[task.name], task)), outputs)
-        return list(self.scores(logits, 0.0))
+    def metric_names(self, model: MultiTaskModel) -> list[str]:
+        """The keys of `scores`, found by scoring made-up outputs."""
+        units = {task.name: sum(unit_counts(self.tables[task.name], task)) for task in self.labelled}
+        logits = {task.name: torch.zeros(units[task.name], task.spec.outputs(task)) for task in self.labelled}
+        return list(self.scores(model, logits, spread=lambda generate, rows: ["text"] * rows))
 
     def logits(self, model: MultiTaskModel, team: Team, batch_size: int) -> dict[str, Tensor]:
         logits = {}
@@ -81,12 +74,14 @@ class EvaluationSet:
             logits.update(shared_logits(model, self.tables[group[0].name], group, team, batch_size))
         return logits
 
-    def scores(self, logits: Mapping[str, Tensor], label_smoothing: float) -> dict[str, float]:
-        """`<task>_<metric>`, and `loss` and `score` as means over the primary tasks."""
+    def scores(self, model: MultiTaskModel, logits: Mapping[str, Tensor], **options: Any) -> dict[str, float]:
+        """`<task>_<metric>`, and `loss` and `score` as means over the primary tasks. `options` go to `task_scores`."""
         by_task = [
             (
                 task,
-                task_scores(task, self.datasets[task.name], self.tables[task.name], logits[task.name], label_smoothing),
+                task_scores(
+                    model, task, self.datasets[task.name], self.tables[task.name], logits[task.name], **options
+                ),
             )
             for task in self.labelled
         ]
@@ -99,6 +94,8 @@ class EvaluationSet:
     def arrays(self, task: Task, logits: Tensor, preprocess: Callable[..., Any] | None = None) -> EvalPrediction:
         """Logits and labels in the stock shapes: a line for each row, with tags padded by -100."""
         table = self.tables[task.name]
+        if task.spec.language_model:  # the tokens' losses, in one line
+            return EvalPrediction(logits[:, 0].numpy(), logits[:, 1].long().numpy())
         labels = table.targets(task.name)
         if task.spec.per_word:
             counts = unit_counts(table, task)

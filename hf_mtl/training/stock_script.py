@@ -5,6 +5,8 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
     PreTrainedModel,
@@ -14,20 +16,27 @@ from ..data.collating import Collator, fetch
 from ..errors import UserError
 from ..gradients.shards import stock_class
 from ..modeling.adapters import lora_config
-from ..modeling.heads import Head
+from ..modeling.heads import Head, backbone_of
 from ..modeling.model import MultiTaskModel
-from ..tasks import Task
+from ..tasks import KINDS, Task
 
 _KINDS = {
     "single_label_classification": "classification",
     "multi_label_classification": "multi_label",
     "regression": "regression",
 }
+_MAPPINGS = {
+    "classification": MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    "token_classification": MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
+    "causal_lm": MODEL_FOR_CAUSAL_LM_MAPPING,
+    "seq2seq": MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+}
+_PEFT_TASKS = dict(zip(_MAPPINGS, ("SEQ_CLS", "TOKEN_CLS", "CAUSAL_LM", "SEQ_2_SEQ_LM"), strict=True))
 
 
 def is_stock_script(model: Any, tasks: Any, dataset: Any) -> bool:
     """A task model (or a `model_init`) with one tokenised dataset, and no `tasks`."""
-    has_head = model is None or getattr(model, "base_model", model) is not model
+    has_head = model is None or getattr(model, "base_model", model) is not model or hasattr(model, "lm_head")
     if tasks is not None or not has_head or isinstance(dataset, Mapping | str):
         return False
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
@@ -43,8 +52,7 @@ def with_adapter(stock: Any, peft_config: Any) -> Any:
 
     if stock is None:
         raise UserError("With model_init, apply peft.get_peft_model inside it instead of passing peft_config.")
-    tagger = _is_stock(stock, MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING)
-    config.task_type = config.task_type or ("TOKEN_CLS" if tagger else "SEQ_CLS")
+    config.task_type = config.task_type or _PEFT_TASKS[_family_of_kinds(stock)]
     return get_peft_model(stock, config)
 
 
@@ -55,22 +63,23 @@ def as_one_task(stock: PreTrainedModel, dataset: Any, collator: Collator) -> Mul
     first = collator(fetch(dataset, [0]))
     if "labels" not in first:
         raise UserError("The collated batches have no `labels`. Name the label column `label` or `labels`.")
-    if _is_stock(stock, MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING):
-        kind = "token_classification"
-    elif _is_stock(stock, MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING):
+    kind = _family_of_kinds(stock)
+    if kind == "classification":
         # The stock heads' own rule, which they also write into the config.
         several = "multi_label_classification" if first["labels"].is_floating_point() else "single_label_classification"
         config.problem_type = config.problem_type or ("regression" if config.num_labels == 1 else several)
         kind = _KINDS[config.problem_type]
-    else:
-        raise UserError(
-            f"A {type(stock).__name__} cannot be trained as it is: only transformers' own sequence and token "
-            "classification models can. To train new heads on its backbone, pass tasks=[Task(…)]."
-        )
-    labels = None if kind == "regression" else [str(config.id2label[index]) for index in range(config.num_labels)]
-    task = Task("task", kind=kind, text="input_ids", label="labels", labels=labels)
-    return MultiTaskModel(stock.base_model, [task], heads=[Head(stock, stock.base_model)])
+    has_classes = kind != "regression" and not KINDS[kind].language_model
+    labels = [str(config.id2label[index]) for index in range(config.num_labels)] if has_classes else None
+    task, backbone = Task("task", kind=kind, text="input_ids", label="labels", labels=labels), backbone_of(stock)
+    return MultiTaskModel(backbone, [task], heads=[Head(stock, backbone)])
 
 
-def _is_stock(model: PreTrainedModel, mapping: Any) -> bool:
-    return type(model.config) in mapping and stock_class(model) is mapping[type(model.config)]
+def _family_of_kinds(stock: PreTrainedModel) -> str:
+    for kind, mapping in _MAPPINGS.items():
+        if type(stock.config) in mapping and stock_class(stock) is mapping[type(stock.config)]:
+            return kind
+    raise UserError(
+        f"A {type(stock).__name__} cannot be trained as it is: only transformers' own models for sequence and token "
+        "classification, causal language modelling and seq2seq can. To use its backbone, pass tasks=[Task(…)]."
+    )

@@ -3,16 +3,19 @@
 import dataclasses
 import logging
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from datasets import Dataset
 
 from ..data.collating import CollatedRows, Features
 from ..data.feed import Source
+from ..data.hiding import hide_tokens
 from ..data.reading import as_dataset
 from ..data.tokenizing import input_key
 from ..errors import UserError, unknown
 from ..tasks import Task, check_names, load_metrics, resolve_task
+from ..tasks.sequence_kind import SequenceKind
 from .tokens import Tokenizer
 
 logger = logging.getLogger("hf_mtl")
@@ -34,8 +37,9 @@ def declared_tasks(tasks: Sequence[Task] | None, train_dataset: Any, saved: Sequ
 
 
 def _continued(task: Task, saved: Task) -> Task:
-    fields = [field.name for field in dataclasses.fields(task) if getattr(task, field.name) is None]
-    task = dataclasses.replace(task, **{name: getattr(saved, name) for name in fields})
+    unset = [field.name for field in dataclasses.fields(task) if getattr(task, field.name) is None]
+    unset += [name for name in ("prefix", "covariance_alignment") if not getattr(task, name)]
+    task = dataclasses.replace(task, **{name: getattr(saved, name) for name in unset})
     for name in _FIXED_BY_TRAINING:
         if task.to_json()[name] != saved.to_json()[name]:
             raise task.error(f"the model's head was trained with other `{name}`. Leave it out, or rename the task.")
@@ -106,7 +110,14 @@ def sources(
         first = group[0]
         table = tokenizer(datasets[first.name], group)
         collator = collators.get(first.name)
-        found.append(Source(CollatedRows(Features(table, first), collator, first) if collator else table, group))
+        if collator and isinstance(first.spec, SequenceKind):
+            raise first.error(f"{first.spec.name} lays out its own rows. Give it no data_collator.")
+        if first.spec.hides_tokens and first.name in noisy:
+            raise first.error("masked_lm has no labels that could be wrong. Give it no trusted rows.")
+        hide = partial(hide_tokens, tokenizer=tokenizer.tokenizer) if first.spec.hides_tokens else None
+        found.append(
+            Source(CollatedRows(Features(table, first), collator, first) if collator else table, group, hide=hide)
+        )
         if len(group) > 1:
             logger.info("%s share their rows and encoder pass.", " and ".join(task.name for task in group))
     return found

@@ -21,14 +21,14 @@ class Tokenizer:
     """Tokens go to a mapped file if the dataset is on disk, or if several ranks would each hold a copy."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, team: Team, local_rank: int, folder: str) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._team = team
         self._writer = team.rank - local_rank  # the first rank on this machine
         self._folder = folder
 
     def __call__(self, dataset: Dataset, tasks: Sequence[Task]) -> TokenTable:
         if self._team.size == 1 and not dataset.cache_files:
-            return tokenize(dataset, tasks, self._tokenizer)
+            return tokenize(dataset, tasks, self.tokenizer)
         path, problem = None, None
         try:
             if self._team.rank == self._writer:
@@ -52,7 +52,7 @@ class Tokenizer:
                     os.unlink(path)
 
     def _write(self, path: str, dataset: Dataset, tasks: Sequence[Task]) -> None:
-        batches = token_batches(dataset, tasks, self._tokenizer)
+        batches = token_batches(dataset, tasks, self.tokenizer)
         first = next(batches)
         with pa.ipc.new_stream(path, first.schema) as writer:
             for batch in chain([first], batches):
