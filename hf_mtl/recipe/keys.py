@@ -14,7 +14,8 @@ SPLITS = ("train", "validation", "test", "trusted")
 
 def setting_keys() -> list[str]:
     stock = _fields("transformers", "training_args.py", "TrainingArguments")
-    return [*stock, *_fields("hf_mtl", "config.py", "MultiTaskConfig"), "model_name_or_path", "validation_share"]
+    own = ["model_name_or_path", "validation_share", "peft_config"]
+    return [*stock, *_fields("hf_mtl", "config.py", "MultiTaskConfig"), *own]
 
 
 def task_keys() -> list[str]:

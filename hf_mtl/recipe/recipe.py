@@ -36,6 +36,7 @@ class Recipe:
     settings: dict[str, Any]
     origin: str = "the recipe"
     validation_share: float | None = None  # of the training rows, for a task without validation data
+    peft_config: dict[str, Any] | None = None  # the options of a LoRA adapter
 
     @classmethod
     def load(cls, path: str | Path) -> "Recipe":
@@ -114,7 +115,8 @@ class Recipe:
         share = _typed("`validation_share`", share, float | None)
         if share is not None and not 0 <= share <= 0.5:
             raise UserError(f"`validation_share` cannot be {share:g}. Give a fraction from 0, for none, to 0.5.")
-        return Recipe(model, self.tasks, self.sources, self.settings | settings, origin, share)
+        lora = _typed("`peft_config`", settings.pop("peft_config", self.peft_config), dict[str, Any] | None)
+        return Recipe(model, self.tasks, self.sources, self.settings | settings, origin, share, lora)
 
     def read_data(self, on_error: Callable[[UserError], None] | None = None) -> "dict[str, dict[str, Dataset]]":
         """Datasets by split and task. Tasks that name the same source get one object, and so share an encoder pass.

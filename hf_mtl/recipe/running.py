@@ -35,6 +35,7 @@ class Prepared:
     tasks: list[Task] = field(default_factory=list)
     files: Data = field(default_factory=dict)
     data: Data = field(default_factory=dict)
+    peft_config: dict[str, Any] | None = None
 
     @property
     def held_out(self) -> dict[str, int]:
@@ -49,12 +50,13 @@ class Prepared:
             train_dataset=self.data["train"],
             eval_dataset=self.data["validation"] or None,
             trusted_dataset=self.data["trusted"] or None,
+            peft_config=self.peft_config,
         )
 
 
 def prepare(recipe: Recipe) -> Prepared:
     """Read the files, resolve the tasks, hold out validation rows and check the data. Mistakes are only noted."""
-    prepared = Prepared(recipe.model_name_or_path)
+    prepared = Prepared(recipe.model_name_or_path, peft_config=recipe.peft_config)
     problems = prepared.problems
     with collecting(problems):
         prepared.config = recipe.build_config()
