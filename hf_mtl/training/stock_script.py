@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.utils.data import IterableDataset
 from transformers import (
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
@@ -50,6 +52,7 @@ def with_adapter(stock: Any, peft_config: Any) -> Any:
 
 def as_one_task(stock: PreTrainedModel, dataset: Any, collator: Collator) -> MultiTaskModel:
     """A model that shares every layer with `stock`, so that training it trains `stock`."""
+    root = stock
     stock = stock.get_base_model() if hasattr(stock, "get_base_model") else stock  # inside a peft wrapper
     config = stock.config
     first = collator(fetch(dataset, [0]))
@@ -69,7 +72,20 @@ def as_one_task(stock: PreTrainedModel, dataset: Any, collator: Collator) -> Mul
         )
     labels = None if kind == "regression" else [str(config.id2label[index]) for index in range(config.num_labels)]
     task = Task("task", kind=kind, text="input_ids", label="labels", labels=labels)
-    return MultiTaskModel(stock.base_model, [task], heads=[Head(stock, stock.base_model)])
+    head = _ShardedHead(root, stock) if isinstance(root, FSDPModule) else Head(stock, stock.base_model)
+    return MultiTaskModel(stock.base_model, [task], heads=[head])
+
+
+class _ShardedHead(Head):
+    """Calls the very model that FSDP wraps, since only that gathers the parameters."""
+
+    def __init__(self, root: nn.Module, stock: PreTrainedModel) -> None:
+        nn.Module.__init__(self)
+        self.stock = nn.ModuleList(layer for layer in stock.children() if layer is not stock.base_model)
+        self._root = (root,)
+
+    def forward(self, features: Tensor | None = None, **inputs: Tensor) -> Tensor:
+        return self._root[0](**inputs, return_dict=True).logits
 
 
 def _is_stock(model: PreTrainedModel, mapping: Any) -> bool:
