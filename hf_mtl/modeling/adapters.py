@@ -21,7 +21,7 @@ def _peft() -> Any:
     try:
         import peft
     except ImportError:
-        raise UserError("LoRA needs peft. Install it with `pip install peft`.") from None
+        raise UserError("LoRA needs peft. Install it with `pip install 'hf_mtl[lora]'`.") from None
     return peft
 
 
@@ -33,7 +33,10 @@ def lora_config(given: Any) -> Any:
         for key in given:
             if key not in known:
                 raise unknown("option of peft_config:", key, known)
-        return config_class(**given)
+        try:
+            return config_class(**given)
+        except (ValueError, TypeError) as error:
+            raise UserError(f"peft_config cannot be used: {error}") from error
     if type(given) is not config_class:
         raise UserError(
             f"peft_config is a {type(given).__name__}. Give a peft.LoraConfig, or a mapping of its options."
@@ -73,15 +76,22 @@ def merged_state(backbone: PreTrainedModel) -> dict[str, Tensor]:
     return base_state(backbone.state_dict())
 
 
+def own_weights(model: PreTrainedModel, state: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+    """The adapter's tensors among the model's, not copied, under the names that peft saves them by."""
+    return _peft().get_peft_model_state_dict(model, state, save_embedding_layers=False)
+
+
+def read_weights(folder: Path) -> dict[str, Tensor]:
+    return load_file(folder / _WEIGHTS)
+
+
 def write_adapter(folder: Path, backbone: PreTrainedModel, state: Mapping[str, Tensor]) -> None:
     backbone.peft_config["default"].save_pretrained(folder / FOLDER)
-    save_file(
-        _peft().get_peft_model_state_dict(backbone, state, save_embedding_layers=False), folder / FOLDER / _WEIGHTS
-    )
+    save_file(own_weights(backbone, state), folder / FOLDER / _WEIGHTS)
 
 
 def read_adapter(folder: Path, backbone: PreTrainedModel) -> None:
     config = _peft().LoraConfig.from_pretrained(str(folder / FOLDER))
     config.init_lora_weights = True  # some initialisations would change the saved base weights a second time
     add_adapter(backbone, config)
-    _peft().set_peft_model_state_dict(backbone, load_file(folder / FOLDER / _WEIGHTS))
+    _peft().set_peft_model_state_dict(backbone, read_weights(folder / FOLDER))

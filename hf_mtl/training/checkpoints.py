@@ -5,7 +5,7 @@ import logging
 import shutil
 import signal
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from transformers.trainer_utils import TrainOutput
 
 from ..errors import UserError
 from ..gradients.shards import reshard, sharded_like, stock_class, whole
-from ..modeling import storage
+from ..modeling import adapters, storage
 from ..modeling.model import MultiTaskModel
 from . import run_folder
 from .devices import DeviceTrainer
@@ -36,6 +36,7 @@ class ResumableTrainer(DeviceTrainer):
     _owns_output_dir = False
     _staging = False
     _terminated = False
+    _resumable_step: int | None = None  # of this run's last checkpoint with an optimiser
 
     def _run_state(self) -> dict[str, Any]:
         """What the run needs beside the model and the optimiser: plain values and tensors."""
@@ -44,6 +45,10 @@ class ResumableTrainer(DeviceTrainer):
     def _identity(self) -> dict[str, Any]:
         """What must not change between a checkpoint and its resumption, as JSON values under readable names."""
         raise NotImplementedError
+
+    def _whole_identity(self) -> dict[str, Any]:
+        trainable = sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)
+        return self._identity() | {"the number of trainable parameters": trainable}
 
     def _explain_change(self, name: str, saved: Any, now: Any) -> str:
         return f"{name} was {saved} and is now {now}"
@@ -60,7 +65,7 @@ class ResumableTrainer(DeviceTrainer):
         self.accelerator.wait_for_everyone()
         if not resume and self.args.overwrite_output_dir and self.args.should_save:
             run_folder.clear_earlier_run(folder)
-        self._owns_output_dir = True
+        self._owns_output_dir, self._resumable_step = True, None
         with self._catching_sigterm():
             return super().train(self._checkpoint and str(self._checkpoint), *args, **kwargs)
 
@@ -77,7 +82,7 @@ class ResumableTrainer(DeviceTrainer):
             raise UserError(f"{where} complete checkpoint. Name another, or start without resume_from_checkpoint.")
         if not (checkpoint / _RUN_STATE).is_file():
             raise UserError(f"{checkpoint} was saved with save_only_model. Pass it as the model of a new run instead.")
-        saved, now = json.loads((checkpoint / _IDENTITY).read_bytes()), json.loads(json.dumps(self._identity()))
+        saved, now = json.loads((checkpoint / _IDENTITY).read_bytes()), json.loads(json.dumps(self._whole_identity()))
         changed = [name for name in now if name in saved and saved[name] != now[name]]
         if changed:
             changes = "; ".join(self._explain_change(name, saved[name], now[name]) for name in changed)
@@ -114,7 +119,9 @@ class ResumableTrainer(DeviceTrainer):
     ) -> None:
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)
         if self._on_any_rank(self._terminated):
-            self._save_checkpoint(model, trial)
+            if self._resumable_step != self.state.global_step:
+                self.args.save_only_model = False
+                self._save_checkpoint(model, trial)
             logger.warning("Terminated at step %d. Continue with resume_from_checkpoint.", self.state.global_step)
             raise SystemExit(128 + signal.SIGTERM)
 
@@ -140,11 +147,15 @@ class ResumableTrainer(DeviceTrainer):
                 run_folder.commit(staged, folder / name)
                 if self.args.save_total_limit:
                     keep = {folder / name, Path(self.state.best_model_checkpoint or folder / name)}
-                    run_folder.rotate(folder, self.args.save_total_limit, keep)
+                    run_folder.rotate(folder, self.args.save_total_limit, keep, folder / _STAGING)
+        except Exception as error:  # a full disk is an OSError, a SafetensorError or a RuntimeError
+            error.add_note(f"{folder / name} was not saved. Earlier checkpoints are intact, and can be resumed.")
+            raise
         finally:
             self._staging = False
             if self.args.should_save:
                 shutil.rmtree(folder / _STAGING, ignore_errors=True)
+        self._resumable_step = None if self.args.save_only_model else self.state.global_step
         self.accelerator.wait_for_everyone()
 
     def _clear_staging(self, folder: Path) -> None:
@@ -178,7 +189,7 @@ class ResumableTrainer(DeviceTrainer):
             torch.save(optimizer, Path(output_dir, OPTIMIZER_NAME))
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
             torch.save(run_state, Path(output_dir, _RUN_STATE))
-            Path(output_dir, _IDENTITY).write_text(json.dumps(self._identity(), indent=2))
+            Path(output_dir, _IDENTITY).write_text(json.dumps(self._whole_identity(), indent=2))
 
     # Loading
 
@@ -193,17 +204,15 @@ class ResumableTrainer(DeviceTrainer):
         self.lr_scheduler.load_state_dict(_load(Path(checkpoint, SCHEDULER_NAME)))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        reshard(self.model)
         folder = Path(resume_from_checkpoint)
         if isinstance(self.model, MultiTaskModel):
-            self._load_weights(storage.read_state(folder))
-        elif hasattr(self.model, "peft_config"):
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
+            saved, live = storage.read_state(folder), self.model.state_dict()
+        elif adapters.has_adapter(self.model):
+            saved, live = adapters.read_weights(folder), adapters.own_weights(self.model)
         else:  # through `from_pretrained`, which knows the older names that weights are saved under
-            self._load_weights(stock_class(self.model).from_pretrained(folder).state_dict())
-
-    def _load_weights(self, saved: Mapping[str, Tensor]) -> None:
-        reshard(self.model)
-        for name, tensor in self.model.state_dict().items():
+            saved, live = stock_class(self.model).from_pretrained(folder).state_dict(), self.model.state_dict()
+        for name, tensor in live.items():
             tensor.copy_(sharded_like(saved[name], tensor))
 
     def _load_best_model(self) -> None:

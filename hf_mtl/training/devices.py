@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from accelerate.utils import DistributedType
+from accelerate.utils import DistributedType, parse_flag_from_env
 from torch import distributed, nn
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
 from transformers import Trainer, TrainingArguments
 
 from ..errors import UserError
@@ -26,6 +26,20 @@ def use_one_gpu(args: TrainingArguments) -> None:
         args._n_gpu = 1
 
 
+def _set_up_fsdp(plugin: Any, model: nn.Module) -> None:
+    if plugin.fsdp_version != 2:
+        raise UserError("FSDP version 1 flattens the tasks' gradients together. Set fsdp_version to 2.")
+    if plugin.ignored_modules is not None:
+        raise UserError("The gradients of modules that FSDP ignores would differ by rank. Leave ignored_modules out.")
+    if isinstance(plugin.cpu_offload, CPUOffloadPolicy):
+        raise UserError("The tasks' gradients are combined on the accelerator. Turn FSDP's parameter offloading off.")
+    if plugin.transformer_cls_names_to_wrap is None:
+        # accelerate shards the embedding table itself, and fails if the module around it is sharded already.
+        blocks = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+        present = {type(module).__name__ for module in model.modules()}
+        plugin.transformer_cls_names_to_wrap = sorted(name for name in blocks & present if "Embedding" not in name)
+
+
 class DeviceTrainer(Trainer):
     @cached_property
     def _team(self) -> Team:
@@ -36,8 +50,10 @@ class DeviceTrainer(Trainer):
         if state.distributed_type in _CANNOT_COMPARE or self.is_model_parallel:
             kind = "A device_map" if self.is_model_parallel else state.distributed_type.value
             raise UserError(f"{kind} cannot keep the tasks' gradients apart. Launch with DDP or FSDP2 instead.")
-        if self.is_fsdp_enabled and state.fsdp_plugin.fsdp_version != 2:
-            raise UserError("FSDP version 1 flattens the tasks' gradients together. Set fsdp_version to 2.")
+        if state.parallelism_config is not None:
+            raise UserError("Only data parallelism is supported. Take parallelism_config out of the launcher's file.")
+        if self.is_fsdp_enabled:
+            _set_up_fsdp(state.fsdp_plugin, self.model)
         if state.dynamo_plugin.backend != "NO":
             raise UserError("The shapes of packed batches change at every step. Set dynamo_backend to 'no'.")
         if self._team.size == 1 and int(os.environ.get("WORLD_SIZE", 1)) > 1:
@@ -46,7 +62,19 @@ class DeviceTrainer(Trainer):
                 "GPUs, set use_cpu to true."
             )
 
+    def _log_layout(self) -> None:
+        size, device = self._team.size, self.args.device.type
+        if (self.args.fsdp or parse_flag_from_env("ACCELERATE_USE_FSDP")) and not self.is_fsdp_enabled:
+            logger.warning("FSDP was asked for, but is not running: accelerate shards only over several accelerators.")
+        if self.args.fp16 and self.accelerator.scaler is None:
+            logger.warning("fp16 has no gradient scaler on %s, so small gradients may be lost. Prefer bf16.", device)
+        if size > 1:
+            holding = "a shard of the model (FSDP2)" if self.is_fsdp_enabled else "the whole model (DDP)"
+            logger.info("Training in %d processes on %s, each with %s.", size, device, holding)
+
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
+        if training:
+            self._log_layout()
         if training and self._team.size > 1 and not isinstance(model, FSDPModule):
             for tensor in model.state_dict().values():
                 if tensor.device.type == self.args.device.type:

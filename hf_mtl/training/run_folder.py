@@ -72,10 +72,9 @@ def complete_checkpoints(folder: Path) -> list[Path]:
     return sorted(filter(is_complete, numbered), key=lambda path: int(path.name.partition("-")[2]))
 
 
-def rotate(folder: Path, limit: int, keep: set[Path]) -> None:
-    """Remove the oldest checkpoints beyond `limit`, but none of `keep`."""
+def rotate(folder: Path, limit: int, keep: set[Path], trash: Path) -> None:
+    """Move the oldest checkpoints beyond `limit`, but none of `keep`, to `trash`: a kill leaves no half of one."""
     checkpoints = complete_checkpoints(folder)
     spare = [path for path in checkpoints if path.resolve() not in {kept.resolve() for kept in keep}]
     for path in spare[: max(len(checkpoints) - limit, 0)]:
-        (path / _MARKER).unlink()
-        shutil.rmtree(path)
+        path.rename(trash / path.name)
