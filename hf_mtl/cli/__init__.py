@@ -7,11 +7,18 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import UserError
-from . import check, evaluate, export, predict, train
+from . import check, evaluate, export, predict, similarity, train
 from .recipes import add_recipe_arguments
 from .settings import accept_settings
 
-COMMANDS = {"train": train, "check": check, "evaluate": evaluate, "predict": predict, "export": export}
+COMMANDS = {
+    "train": train,
+    "check": check,
+    "evaluate": evaluate,
+    "predict": predict,
+    "export": export,
+    "similarity": similarity,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, module in COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
-        if module.add_arguments is add_recipe_arguments:
+        if module.add_arguments is add_recipe_arguments or module is similarity:
             accept_settings(command, argv)
     args = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
