@@ -39,7 +39,7 @@ from .training.evaluation import EvaluationSet
 from .training.identity import explain_change, identity
 from .training.looking import look
 from .training.noisy_tasks import noisy_tasks
-from .training.stages import StagedTrainer
+from .training.publishing import PublishingTrainer
 from .training.stepper import Stepper
 from .training.stock_script import as_one_task, is_stock_script, with_adapter
 from .training.tokens import Tokenizer
@@ -47,7 +47,7 @@ from .training.tokens import Tokenizer
 logger = logging.getLogger("hf_mtl")
 
 
-class MultiTaskTrainer(StagedTrainer):
+class MultiTaskTrainer(PublishingTrainer):
     """Trains one backbone on several tasks, with each task's exact gradient at hand.
 
     The arguments are `Trainer`'s. `model` may also be an id or a path. `train_dataset`, `eval_dataset`,
@@ -88,7 +88,7 @@ class MultiTaskTrainer(StagedTrainer):
         if self._stock_script and peft_config is not None:
             model = with_adapter(model, peft_config)
         if not self._stock_script:
-            model = saved_model(model, tasks or ())
+            model = saved_model(model, tasks or (), args.model_init_kwargs)
             declared = task_data.declared_tasks(tasks, train_dataset, getattr(model, "tasks", ()))
             train = task_data.datasets_by_task("train_dataset", train_dataset, declared)
             validation = task_data.datasets_by_task("eval_dataset", eval_dataset, declared)
@@ -223,6 +223,7 @@ class MultiTaskTrainer(StagedTrainer):
         if self._on_any_rank(type(engine) is LoopEngine) and type(engine) is not LoopEngine:
             engine, path = choose_engine(network, "the probe failed on another rank")
         choices.log()
+        self._start_record()
         logger.log(logging.INFO if path.startswith("Fast") else logging.WARNING, path)
         passes = Passes(
             network,
@@ -306,6 +307,7 @@ class MultiTaskTrainer(StagedTrainer):
         if data is None:
             raise UserError("There is nothing to evaluate on. Pass an eval_dataset.")
         _, metrics = self._score(data, metric_key_prefix)
+        self._note_scores(metrics, metric_key_prefix, eval_dataset)
         self.log(metrics)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)  # type: ignore[has-type]
         return metrics
@@ -318,6 +320,7 @@ class MultiTaskTrainer(StagedTrainer):
             return super().predict(test_dataset, ignore_keys, metric_key_prefix)
         data = self._evaluation_set(test_dataset, "test_dataset", scored=False)
         logits, metrics = self._score(data, metric_key_prefix)
+        self._note_scores(metrics, metric_key_prefix, test_dataset)
         arrays = {task.name: data.arrays(task, logits[task.name]) for task in data.tasks}
         self.control = self.callback_handler.on_predict(self.args, self.state, self.control, metrics)
         labels = {task.name: arrays[task.name].label_ids for task in data.labelled}

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import UserError
-from . import check, evaluate, export, predict, similarity, train
+from . import check, evaluate, export, predict, push, similarity, train
 from .recipes import add_recipe_arguments
 from .settings import accept_settings
 
@@ -16,7 +16,7 @@ COMMANDS = {
     "check": check,
     "evaluate": evaluate,
     "predict": predict,
-    "export": export,
+    "export": export, "push": push,
     "similarity": similarity,
 }
 

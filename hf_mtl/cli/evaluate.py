@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> None:
         from ..checks import check_data, enforce
         from ..modeling.inference import pipeline
 
-        pipe = pipeline(args.run, device=args.device, batch_size=args.batch_size)
+        pipe = pipeline(args.run, args.device, args.batch_size, revision=args.revision, token=args.token)
         tasks = [pipe.model.task(args.task)] if args.task else pipe.tasks
         if len(tasks) > 1:
             raise UserError(

@@ -14,9 +14,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..modeling.inference import pipeline
+    from ..modeling.model import MultiTaskModel
 
     with library_messages():
-        folders = pipeline(args.run, device="cpu").model.export(args.output, tasks=args.task)
+        model = MultiTaskModel.from_pretrained(args.run, revision=args.revision, token=args.token)
+        folders = model.export(args.output, tasks=args.task)
     for name, folder in folders.items():
         print(f"Exported {name} to {folder}")

@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
     with library_messages():
         from ..modeling.inference import pipeline
 
-        pipe = pipeline(args.run, device=args.device, batch_size=args.batch_size)
+        pipe = pipeline(args.run, args.device, args.batch_size, revision=args.revision, token=args.token)
         tasks = [pipe.model.task(name) for name in dict.fromkeys(args.task)] if args.task else pipe.tasks
         inputs = _inputs(tasks, list(first), args.file, all_required=bool(args.task))
         for column in (f"{name}_{added}" for name in inputs for added in _ADDED):

@@ -5,7 +5,9 @@ from pathlib import Path
 
 
 def add_run_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="the folder that `train` wrote")
+    parser.add_argument("run", metavar="RUN", help="the folder that `train` wrote, or its id on the Hub")
+    parser.add_argument("--revision", help="the branch, tag or commit of a RUN on the Hub")
+    parser.add_argument("--token", help="a Hub token (default: HF_TOKEN, or that of `hf auth login`)")
 
 
 def add_inference_arguments(parser: argparse.ArgumentParser) -> None:

@@ -178,10 +178,11 @@ def pipeline(
     batch_size: int | None = None,
     *,
     kinds: Sequence[TaskKind] = (),
+    **hub_options: Any,
 ) -> Pipeline:
     """Load a saved run, on the accelerator if there is one. Batches are sized by tokens unless `batch_size` is set."""
     if not isinstance(model, MultiTaskModel):
-        model = MultiTaskModel.from_pretrained(model, kinds=kinds)
+        model = MultiTaskModel.from_pretrained(model, kinds=kinds, **hub_options)
         device = torch.accelerator.current_accelerator(check_available=True) if device is None else device
     try:
         return Pipeline(model if device is None else model.to(device), batch_size)

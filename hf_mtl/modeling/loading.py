@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers import AutoModel, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
+from .. import hub
 from ..errors import UserError
 from ..tasks import Task, TaskKind
 from .adapters import add_adapter
@@ -36,7 +37,7 @@ def assemble(
         backbone = model.base_model
     elif isinstance(model, str | PathLike):
         # Half-precision checkpoints would otherwise be trained in half precision, where small updates round away.
-        backbone = _load(AutoModel, model, {"dtype": torch.float32, **init_kwargs})
+        backbone = _load(AutoModel, model, {"dtype": torch.float32, "use_safetensors": True, **init_kwargs})
     else:
         raise UserError(
             f"model is a {type(model).__name__}. Give a model id, a folder or a transformers model, and ask for LoRA "
@@ -63,11 +64,13 @@ def assemble(
     return model
 
 
-def saved_model(model: Any, tasks: Sequence[Task]) -> Any:
-    """The folder of a saved run is loaded with its heads. Anything else is returned as it is."""
-    if isinstance(model, str | PathLike) and Path(model, MANIFEST).is_file():
+def saved_model(model: Any, tasks: Sequence[Task], init_kwargs: Mapping[str, Any] | None = None) -> Any:
+    """The folder or Hub id of a saved run is loaded with its heads. Anything else is returned as it is."""
+    options = {name: value for name, value in (init_kwargs or {}).items() if name in hub.DOWNLOAD_OPTIONS}
+    local = isinstance(model, str | PathLike) and Path(model, MANIFEST).is_file()
+    if local or (hub.is_remote(model) and hub.holds_run(model, **options)):
         kinds = [task.kind for task in tasks if isinstance(getattr(task, "kind", None), TaskKind)]
-        return MultiTaskModel.from_pretrained(model, kinds=kinds)  # type: ignore[arg-type]
+        return MultiTaskModel.from_pretrained(model, kinds=kinds, **options)  # type: ignore[arg-type]
     return model
 
 
@@ -78,7 +81,8 @@ def _load(auto_class: Any, source: str | PathLike[str], options: Mapping[str, An
         reason = str(error).strip().splitlines()[0]
         raise UserError(
             f"Cannot load {str(source)!r}: {reason}\nGive a model id on the Hugging Face Hub, or a folder with a "
-            "model and its tokenizer, and check model_init_kwargs."
+            "model and its tokenizer, and check model_init_kwargs. Pickled weights (.bin) can run code: if you trust "
+            "them, set use_safetensors to false there."
         ) from error
 
 

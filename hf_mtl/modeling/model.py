@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from .. import kernels
+from .. import hub, kernels
 from ..data.packing import Pack
 from ..data.rows import Rows, positions
 from ..errors import unknown
+from ..reporting.card import Record, write_stock_card, write_whole_card
 from ..tasks import Task, TaskKind
-from . import storage
+from . import sharing, storage
 from .attention import PACKED_ATTENTION, Buckets
 from .families import family, first_position
 from .heads import Head
@@ -49,25 +50,47 @@ class MultiTaskModel(nn.Module):
         self.backbone = backbone
         self.tasks = list(tasks)
         self.tokenizer = tokenizer
+        self.record = Record()
         self.heads = nn.ModuleList(heads or [Head.new(task, backbone) for task in tasks])
         self._packing = self._prunes = False
         self._wanted: tuple[np.ndarray, Tensor, Mark] | None = None
 
     @classmethod
-    def from_pretrained(cls, folder: str | PathLike[str], *, kinds: Sequence[TaskKind] = ()) -> "MultiTaskModel":
-        """Reload a saved run or checkpoint. `kinds` supplies the task kinds that are not built in."""
+    def from_pretrained(
+        cls, source: str | PathLike[str], *, kinds: Sequence[TaskKind] = (), **hub_options: Any
+    ) -> "MultiTaskModel":
+        """Reload a saved run or checkpoint. `kinds` supplies the task kinds that are not built in.
+
+        `source` is a folder, or a Hub id with `revision`, `token`, `cache_dir` or `local_files_only`.
+        """
+        folder = hub.local_folder(source, **hub_options)
         backbone, tasks, tokenizer = storage.read(Path(folder), kinds)
         model = cls(backbone, tasks, tokenizer)
         storage.read_heads(Path(folder), model.heads)
+        model.record = Record.read(folder)
+        for task in model.tasks if hub.is_remote(source) else ():
+            task.metric = None  # it may name an `evaluate` script, which is code
         return model.eval()
 
     def save_pretrained(self, folder: str | PathLike[str], state_dict: Mapping[str, Tensor] | None = None) -> None:
         storage.write(Path(folder), self.backbone, state_dict or self.state_dict(), self.tasks, self.tokenizer)
+        write_whole_card(Path(folder), self.record, self.tasks)
 
     def export(self, folder: str | PathLike[str], tasks: Sequence[str] | None = None) -> dict[str, Path]:
         """Write a stock transformers checkpoint for each task, into `folder/<task>/`."""
         chosen = [(self.task(name), self.head(name)) for name in tasks or [task.name for task in self.tasks]]
-        return storage.export(Path(folder), self.backbone, chosen, self.tokenizer)
+        folders = storage.export(Path(folder), self.backbone, chosen, self.tokenizer)
+        for name, exported in folders.items():
+            write_stock_card(exported, self.record, self.task(name))
+        return folders
+
+    def push_to_hub(self, repo_id: str, **options: Any) -> Any:
+        """Upload the model and its card. The options are `token`, `private`, `revision` and `commit_message`."""
+        return sharing.push_whole(self, repo_id, **options)
+
+    def push_exports(self, prefix: str, tasks: Sequence[str] | None = None, **options: Any) -> dict[str, Any]:
+        """Upload each task's export to the repository `<prefix>-<task>`, with `push_to_hub`'s options."""
+        return sharing.push_exports(self, prefix, tasks, **options)
 
     def set_task(self, task: Task) -> None:
         """Add a task with a new head, or replace the settings of the task of that name."""

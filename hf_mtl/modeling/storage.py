@@ -63,7 +63,7 @@ def read(folder: Path, kinds: Sequence[TaskKind]) -> tuple[PreTrainedModel, list
             f"{FORMAT_VERSION}. Upgrade hf_mtl to {manifest['hf_mtl_version']} or later."
         )
     tasks = [Task.from_json(task, kinds) for task in manifest["tasks"]]
-    tokenizer = AutoTokenizer.from_pretrained(folder) if manifest["has_tokenizer"] else None
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False) if manifest["has_tokenizer"] else None
     return read_backbone(folder), tasks, tokenizer
 
 

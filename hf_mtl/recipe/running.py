@@ -61,7 +61,7 @@ def prepare(recipe: Recipe) -> Prepared:
     with collecting(problems):
         prepared.config = recipe.build_config()
     with collecting(problems):
-        prepared.model = saved_model(prepared.model, ())
+        prepared.model = saved_model(prepared.model, (), getattr(prepared.config, "model_init_kwargs", None))
     files = prepared.files = recipe.read_data(lambda error: problems.append(Problem(str(error))))
     declared: list[Task] = []
     for fields in recipe.tasks:
@@ -112,7 +112,7 @@ def run(recipe: Recipe) -> tuple[MultiTaskTrainer, dict[str, float]]:
         )
     trainer = prepared.build_trainer()
     metrics = dict(trainer.train().metrics)
-    trainer.save_model()
+    trainer.save_model(_internal_call=True)  # any upload waits for the scores
     trainer.save_state()
     trainer.save_metrics("train", metrics)
     for split, prefix in (("validation", "eval"), ("test", "test")):
@@ -120,6 +120,8 @@ def run(recipe: Recipe) -> tuple[MultiTaskTrainer, dict[str, float]]:
             scores = trainer.evaluate(data if split == "test" else None, metric_key_prefix=prefix)
             trainer.save_metrics(prefix, scores)
             metrics |= scores
+    if trainer.args.push_to_hub:
+        trainer.push_to_hub()
     return trainer, metrics
 
 

@@ -19,7 +19,6 @@ _REFUSED = {
     "torch_compile": "the shapes of packed batches change at every step",
     "use_liger_kernel": "its fused layers hide the tasks' gradients",
     "auto_find_batch_size": "the global batch defines a run; lower the batch size and raise accumulation instead",
-    "push_to_hub": "uploading is not supported; upload an export",
 }
 # A stock script's evaluation honours these. Its training has nothing for them to do.
 _STOCK_ONLY = {
@@ -51,6 +50,8 @@ def check_arguments(args: TrainingArguments, *, stock_script: bool) -> None:
         if not stock_script:
             raise UserError(f"{problem}. Choose 'random' or 'sequential'.")
         logger.warning("%s, in random order.", problem)
+    if args.hub_strategy in ("checkpoint", "all_checkpoints"):
+        raise UserError("hub_strategy cannot upload checkpoints: only model files go. Choose 'every_save' or 'end'.")
     if "lomo" in str(args.optim) or "layerwise" in str(args.optim):
         raise UserError(f"optim={args.optim} updates weights during backward, before tasks are combined. Use another.")
     if _checkpointing_options(args).get("use_reentrant"):

@@ -1,0 +1,42 @@
+"""Upload a run or an export to the Hugging Face Hub: its model files and card, and nothing else."""
+
+import argparse
+
+from ..errors import UserError
+from .console import library_messages
+from .saved_run import add_run_argument
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run_argument(parser)
+    parser.add_argument("repo", metavar="REPO", help="the repository to write, such as me/my-model")
+    parser.add_argument("--private", action="store_true", default=None, help="make a new repository private")
+    parser.add_argument("--branch", help="the branch to write (default: main)")
+    parser.add_argument("--commit_message", metavar="TEXT")
+    parser.add_argument("--exports", action="store_true", help="upload each task as a stock model, to REPO-<task>")
+    parser.add_argument("--task", nargs="+", action="extend", metavar="NAME", help="with --exports: only these tasks")
+
+
+def run(args: argparse.Namespace) -> None:
+    from .. import hub
+
+    if args.task and not args.exports:
+        raise UserError("--task goes with --exports. Without it, the whole model is uploaded.")
+    hub.check_target(args.repo, args.token)
+    options = {
+        "token": args.token,
+        "private": args.private,
+        "revision": args.branch,
+        "commit_message": args.commit_message,
+    }
+    with library_messages():
+        if args.exports:
+            from ..modeling.model import MultiTaskModel
+
+            model = MultiTaskModel.from_pretrained(args.run, revision=args.revision, token=args.token)
+            commits = list(model.push_exports(args.repo, args.task, **options).values())
+        else:
+            folder = hub.local_folder(args.run, revision=args.revision, token=args.token)
+            commits = [hub.upload(folder, args.repo, **options)]
+    for commit in commits:
+        print(f"Uploaded: {commit.commit_url}")

@@ -1,0 +1,34 @@
+"""Upload a model that is in memory, whole or as one stock checkpoint for each task."""
+
+import tempfile
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from huggingface_hub import CommitInfo
+
+from .. import hub
+
+if TYPE_CHECKING:
+    from .model import MultiTaskModel
+
+_RETRY = "The model is unchanged. To try again, repeat the call or command."
+
+
+def push_whole(model: "MultiTaskModel", repo_id: str, **options: Any) -> CommitInfo:
+    hub.check_target(repo_id, options.get("token"))
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return hub.upload(folder, repo_id, retry=_RETRY, **options)
+
+
+def push_exports(
+    model: "MultiTaskModel", prefix: str, tasks: Sequence[str] | None, **options: Any
+) -> dict[str, CommitInfo]:
+    targets = {task.name: f"{prefix}-{task.name}" for task in (map(model.task, tasks) if tasks else model.tasks)}
+    for repo_id in targets.values():
+        hub.check_target(repo_id, options.get("token"))
+    commits = {}
+    for name, repo_id in targets.items():
+        with tempfile.TemporaryDirectory() as folder:  # one copy of the backbone on disk at a time
+            commits[name] = hub.upload(model.export(folder, [name])[name], repo_id, retry=_RETRY, **options)
+    return commits

@@ -1,0 +1,70 @@
+"""What a model card may say about a run: Hub ids, names and numbers."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..config import MultiTaskConfig
+from ..hub import is_hub_id
+from .choices import Choices
+from .noisy_tasks import NoisyTask
+
+_SETTINGS = (
+    *("learning_rate", "lr_scheduler_type", "warmup_steps", "optim", "weight_decay", "max_grad_norm"),
+    *("per_device_train_batch_size", "gradient_accumulation_steps", "world_size", "label_smoothing_factor"),
+    *("bf16", "fp16", "seed"),
+)
+_SPEEDS = ("runtime", "samples_per_second", "steps_per_second", "model_preparation_time")
+
+
+def settings(args: MultiTaskConfig, steps: int) -> dict[str, Any]:
+    values = args.to_dict() | {"world_size": args.world_size}
+    return {"steps": steps} | {name: values[name] for name in _SETTINGS}
+
+
+def methods(choices: Choices, noisy: Sequence[NoisyTask]) -> list[tuple[str, str, str]]:
+    """Each setting, the choice with its options, and its citation."""
+    chosen = {"sampler": choices.planner.sampler, "loss_scaling": choices.scaling, "gradient_method": choices.method}
+    chosen |= {f"noise_method of {own.task.name}": own.method for own in noisy}
+    rows = [(setting, f"{one.name} {_options(one)}".strip(), one.citation) for setting, one in chosen.items()]  # type: ignore[attr-defined]
+    rows += [(f"trusted_finish of {own.task.name}", _options(own.finish), "") for own in noisy if own.finish]
+    return rows + [("tuning_free_l2", choices.l2, "")] * (choices.l2 != "off")
+
+
+def _options(choice: Any) -> str:
+    """Only numbers and single words: any other option of a user's class might be a path."""
+    fields = dataclasses.fields(choice) if dataclasses.is_dataclass(choice) else ()
+    values = {field.name: getattr(choice, field.name) for field in fields if field.init}
+    shown = [
+        f"{name}={value}"
+        for name, value in values.items()
+        if isinstance(value, int | float) or (isinstance(value, str) and value.isidentifier())
+    ]
+    return f"({', '.join(shown)})" if shown else ""
+
+
+def dataset_id(dataset: Any) -> str | None:
+    """The Hub id that `read_table` or `datasets.load_dataset` noted."""
+    info = getattr(dataset, "info", None)
+    if (named := re.fullmatch(r"(\S+) \(.+\)", getattr(info, "description", None) or "")) and is_hub_id(named[1]):
+        return named[1]
+    files = getattr(info, "download_checksums", None) or ()
+    return next((found[1] for file in files if (found := re.match(r"hf://datasets/([^@]+)@", file))), None)
+
+
+def finite_scores(metrics: Mapping[str, Any], prefix: str) -> dict[str, float]:
+    """The scores that have this prefix, without it."""
+    own = {key.removeprefix(f"{prefix}_"): value for key, value in metrics.items() if key.startswith(f"{prefix}_")}
+    numbers = {name: float(value) for name, value in own.items() if isinstance(value, int | float)}
+    return {name: value for name, value in numbers.items() if name not in _SPEEDS and math.isfinite(value)}
+
+
+def by_task(scores: Mapping[str, float], tasks: Sequence[str]) -> dict[str, dict[str, float]]:
+    """From `<task>_<metric>`. The keys of a task `topic_fine` also begin like those of `topic`."""
+    found: dict[str, dict[str, float]] = {}
+    for key, value in scores.items():
+        if task := max((task for task in tasks if key.startswith(f"{task}_")), key=len, default=None):
+            found.setdefault(task, {})[key.removeprefix(f"{task}_")] = value
+    return found
