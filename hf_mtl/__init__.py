@@ -15,7 +15,10 @@ _HOMES = {
     "TaskKind": "tasks",
     "TaskSampler": "sampling",
     "UserError": "errors",
+    "compare": "analysis.compare",
+    "group": "analysis.group",
     "pipeline": "modeling.inference",
+    "report": "reporting.page",
 }
 
 __all__ = [
@@ -27,15 +30,21 @@ __all__ = [
     "TaskKind",
     "TaskSampler",
     "UserError",
+    "compare",
+    "group",
     "pipeline",
+    "report",
 ]
 
 if TYPE_CHECKING:
+    from .analysis.compare import compare
+    from .analysis.group import group
     from .config import MultiTaskConfig
     from .errors import UserError
     from .methods import GradientMethod
     from .modeling.inference import pipeline
     from .modeling.model import MultiTaskModel
+    from .reporting.page import report
     from .sampling import TaskSampler
     from .tasks import Task, TaskKind
     from .trainer import MultiTaskTrainer

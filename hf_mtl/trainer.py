@@ -281,6 +281,8 @@ class MultiTaskTrainer(PublishingTrainer):
             figures = self._stepper.figures()
             logs.update({name: value for name, value in figures.items() if not (self._stock_script and "/" in name)})
         super().log(logs, start_time)
+        if "loss" in logs and self._stepper is not None:  # saved with the state, but neither printed nor reported
+            self.state.log_history[-1].update(self._stepper.journal.flush_cosines())
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         super().save_model(output_dir, _internal_call)

@@ -29,6 +29,18 @@ def library_messages(lowest: int = logging.INFO) -> Iterator[None]:
             transformers_logging.enable_progress_bar()
 
 
+@contextmanager
+def trial_messages() -> Iterator[None]:
+    """For commands that train many times: warnings, and one line for each run."""
+    logger = logging.getLogger("hf_mtl.trials")
+    with library_messages(logging.WARNING):
+        logger.setLevel(logging.INFO)
+        try:
+            yield
+        finally:
+            logger.setLevel(logging.NOTSET)
+
+
 class _NewWarnings(logging.Filter):
     """A recipe and its trainer both check the data, and one telling is enough."""
 

@@ -22,9 +22,12 @@ _TASK_FLAGS = {
 }
 
 
-def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
+def add_recipe_arguments(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
     parser.add_argument(
-        "inputs", nargs="+", metavar="INPUT", help="a YAML recipe, `quickstart`, or data files, each of which is a task"
+        "inputs",
+        nargs="+" if required else "*",
+        metavar="INPUT",
+        help="a YAML recipe, `quickstart`, or data files, each of which is a task",
     )
     files = parser.add_argument_group("with data files: other splits, one file per training file, in order")
     for name, meaning in _FILE_FLAGS.items():

@@ -1,0 +1,217 @@
+"""Decide which tasks should share a model."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from itertools import combinations
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..data.writing import check_folder
+from ..errors import UserError, unknown
+from ..recipe import Recipe
+from ..reporting.saving import write_json
+from .networks import Choice, Network, choose_estimated, choose_from_pairs, choose_measured, read_networks, require_few
+from .recipes import PLAIN_SUM, only, write_recipe
+
+if TYPE_CHECKING:
+    from .trials import Trial
+
+METHODS = ("full", "esa", "hoa", "tag", "tag_first_order")
+MEASURES = ("loss", "score")
+EARLY_SHARE = 0.2
+_MOST_FOR_EVERY_SUBSET = 10
+
+
+def group(
+    recipe: Recipe | str | Path | None = None,
+    *,
+    budget: float,
+    method: str | None = None,
+    losses: str | Path | Sequence[Network] | None = None,
+    measure: str = "loss",
+    cheap_model: str | None = None,
+    cheap_cost: float = 0.5,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Choose the models that serve a recipe's primary tasks best. Returns what it saves as `grouping.json`.
+
+    Args:
+        recipe: A recipe or its path. It may be left out if `losses` is given.
+        budget: The models' total inference cost. The recipe's model costs 1.
+        method: One of `METHODS`. By default `hoa`, or `full` with `losses`.
+        losses: Measured networks, or a file of them. Nothing is then trained.
+        measure: Add up the tasks' `loss`, or their headline `score`, negated.
+        cheap_model: A smaller model, which each task may have to itself at `cheap_cost`.
+        settings: Override the recipe.
+    """
+    method = method or ("hoa" if losses is None else "full")
+    if method not in METHODS:
+        raise unknown("method", method, METHODS)
+    if measure not in MEASURES:
+        raise unknown("measure", measure, MEASURES)
+    if not (0 < budget < math.inf and 0 < cheap_cost < math.inf):
+        raise UserError("The budget and cheap_cost must be numbers above 0. One model of the recipe costs 1.")
+    if method.startswith("tag") and (losses is not None or cheap_model):
+        raise UserError(f"{method} measures affinities, not losses. Use full, esa or hoa with losses or cheap_model.")
+    if recipe is not None:
+        recipe = (recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)).override(**settings)
+    if losses is not None:
+        if cheap_model:
+            raise UserError("A table of losses lists its own cheaper networks. Give them a `model` there.")
+        if recipe is None and (extra := settings.keys() - {"output_dir"}):
+            raise unknown("setting without a recipe:", min(extra), ["output_dir"])
+        folder = Path((recipe.settings if recipe else settings).get("output_dir", ".")).resolve()
+        networks = read_networks(losses) if isinstance(losses, str | Path) else losses
+        return _from_table(networks, recipe, folder, method, budget)
+    if recipe is None:
+        raise UserError("There is nothing to group. Give a recipe, or a table of losses.")
+    return _Search(recipe, measure).run(method, budget, cheap_model, cheap_cost)
+
+
+def _choose(
+    networks: Sequence[Network], tasks: Sequence[str], served: Sequence[str], method: str, budget: float
+) -> Choice:
+    if method == "hoa":
+        return choose_from_pairs(networks, tasks, served, budget)
+    return choose_measured(networks, served, budget, "early" if method == "esa" else "validation")
+
+
+def _from_table(
+    networks: Sequence[Network], recipe: Recipe | None, folder: Path, method: str, budget: float
+) -> dict[str, Any]:
+    check_folder(folder)
+    tasks = list(dict.fromkeys(name for network in networks for name in network.tasks))
+    served = [name for name in tasks if any(name in {**(n.validation or {}), **(n.early or {})} for n in networks)]
+    if not served:
+        raise UserError("The table holds no validation losses. Give each network's loss on each of its tasks.")
+    if recipe is not None:
+        known = [task["name"] for task in recipe.tasks]
+        if foreign := [name for name in tasks if name not in known]:
+            raise unknown("task in the table of losses:", foreign[0], known)
+        primaries = [t["name"] for t in recipe.tasks if t.get("role") != "auxiliary" and t.get("weight", 1)]
+        served = primaries or served
+    choice = _choose(networks, tasks, served, method, budget)
+    recipes = {n.name: _recipe_of(recipe, n) for n in choice.serving.values()} if recipe else {}
+    return _save(folder, choice, recipes, networks, {"method": method, "budget": budget, "measure": "loss"})
+
+
+def _recipe_of(recipe: Recipe, network: Network) -> Recipe:
+    own = only(recipe, network.tasks)
+    return own.override(model_name_or_path=network.model) if network.model else own
+
+
+class _Search:
+    """Trains the networks that a method asks for. Each gets as many rows as its tasks have in the recipe's own run."""
+
+    def __init__(self, recipe: Recipe, measure: str) -> None:
+        from .trials import Trials
+
+        self._trials = Trials(recipe)
+        self._tasks, self._served = list(self._trials.tasks), self._trials.primaries
+        self._measure = measure
+        self._finished: dict[tuple[str, str], Trial] = {}
+
+    def run(self, method: str, budget: float, cheap_model: str | None, cheap_cost: float) -> dict[str, Any]:
+        tasks, served = self._tasks, self._served
+        require_few(tasks)
+        if budget < (least := min(1, cheap_cost * len(served) if cheap_model else 1)):
+            raise UserError(f"A budget of {budget:g} cannot serve every task. Raise it to {least:g} or more.")
+        if len(tasks) < 2:
+            raise UserError("Grouping needs two trained tasks or more. Add a task to the recipe.")
+        facts: dict[str, Any] = {"method": method, "budget": budget, "measure": self._measure}
+        networks: list[Network] = []
+        if method.startswith("tag"):
+            affinities = self._affinities(first_order=method == "tag_first_order")
+            choice = choose_estimated(tasks, served, -affinities, [], budget)
+            facts["affinities"] = {"tasks": tasks, "values": affinities.tolist()}
+        else:
+            networks = self._candidates(method, cheap_model, cheap_cost)
+            share = EARLY_SHARE if method == "esa" else 1.0
+            for number, network in enumerate(networks, 1):
+                self._train(network, f"{number}/{len(networks)}", share)
+            choice = _choose(networks, tasks, served, method, budget)
+        facts["search"] = _effort(self._finished.values())
+
+        winners = list({network.name: network for network in choice.serving.values()}.values())
+        recipes = {network.name: self._train(network, "chosen", 1.0) for network in winners}
+        # Estimates chose the models. Now that they are trained, their own losses say which serves which task.
+        choice.serving = choose_measured(winners, served, budget, "validation").serving
+        facts["search_and_winners"] = _effort(self._finished.values())
+        measured = {network.name: network for network in (*networks, *winners)}
+        return _save(self._trials.folder, choice, recipes, measured.values(), facts)
+
+    def _candidates(self, method: str, cheap_model: str | None, cheap_cost: float) -> list[Network]:
+        tasks = self._tasks
+        if method != "hoa" and len(tasks) > _MOST_FOR_EVERY_SUBSET:
+            raise UserError(f"{method} would train {2 ** len(tasks) - 1:,} networks. Use hoa, tag or tag_first_order.")
+        # Cheap ones first, so that a model that cannot be loaded is found out before any training.
+        networks = [Network(f"{n} (cheap)", [n], cheap_cost, model=cheap_model) for n in self._served if cheap_model]
+        for size in range(1, (2 if method == "hoa" else len(tasks)) + 1):
+            groups = (members for members in combinations(tasks, size) if not set(members).isdisjoint(self._served))
+            networks += [Network("+".join(members), list(members)) for members in groups]
+        return networks
+
+    def _train(self, network: Network, label: str, share: float) -> Recipe:
+        """Fill in the network's losses."""
+        trials = self._trials
+        recipe = trials.lasting(_recipe_of(trials.recipe, network), share * trials.rows_of(network.tasks))
+        trial = self._finished[network.name, f"{share:g}"] = trials.run(f"{label} {network.name}", recipe)
+        if share < 1:
+            network.early = self._losses(trial, "validation")
+        else:
+            network.validation, network.test = self._losses(trial, "validation"), self._losses(trial, "test")
+        return recipe
+
+    def _losses(self, trial: "Trial", split: str) -> dict[str, float]:
+        from ..tasks import headline
+
+        losses = {
+            name: scores["loss"] if self._measure == "loss" else -headline(self._trials.tasks[name], scores)
+            for name, scores in trial.scores[split].items()
+        }
+        return {name: loss for name, loss in losses.items() if name in self._served and math.isfinite(loss)}
+
+    def _affinities(self, *, first_order: bool) -> np.ndarray:
+        from .affinity import Affinities
+
+        trials = self._trials
+        exact = {} if first_order else {"bf16": False, "fp16": False}  # half precision would round a trial step away
+        recipe = trials.lasting(trials.recipe.override(**PLAIN_SUM, **exact), trials.rows_of(self._tasks))
+        trial = self._finished["all", "probe"] = trials.run("all tasks", recipe, Affinities(first_order))
+        return np.array(trial.affinities)
+
+
+def _effort(trials: "Iterable[Trial]") -> dict[str, float]:
+    runs = list(trials)
+    seconds, cpu_seconds = sum(run.seconds for run in runs), sum(run.cpu_seconds for run in runs)
+    return {"runs": len(runs), "seconds": seconds, "cpu_seconds": cpu_seconds}
+
+
+def _save(
+    folder: Path, choice: Choice, recipes: dict[str, Recipe], networks: Iterable[Network], facts: dict[str, Any]
+) -> dict[str, Any]:
+    folder.mkdir(parents=True, exist_ok=True)
+    serving, models = choice.serving, []
+    for number, network in enumerate({network.name: network for network in serving.values()}.values(), 1):
+        recipe = str(write_recipe(recipes[network.name], folder, f"group-{number}")) if recipes else None
+        serves = [name for name in serving if serving[name].name == network.name]
+        models.append(dataclasses.asdict(network) | {"serves": serves, "recipe": recipe})
+    totals = {}
+    for split in ("validation", "test"):
+        losses = [(getattr(network, split) or {}).get(name, math.nan) for name, network in serving.items()]
+        totals[f"{split}_total"] = sum(losses)
+    content = {
+        **facts,
+        "cost": sum(model["cost"] for model in models),
+        "serving": {name: network.name for name, network in serving.items()},
+        "selection_total": choice.total,
+        "gap": choice.gap,
+        **totals,
+        "models": models,
+        "networks": list(networks),
+        "output_dir": str(folder),
+    }
+    return write_json(folder / "grouping.json", content)

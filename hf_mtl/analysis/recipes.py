@@ -1,0 +1,80 @@
+"""Derive recipes from a user's, and write them out."""
+
+import dataclasses
+import io
+import itertools
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.representer import RepresenterError
+
+from ..errors import UserError
+from ..recipe import Recipe
+
+PLAIN_SUM = {"sampler": "all", "loss_scaling": "none", "gradient_method": "sum"}
+
+
+def only(recipe: Recipe, names: Collection[str]) -> Recipe:
+    """The recipe for some of its tasks, without the settings that need the others."""
+    tasks = [task for task in recipe.tasks if task["name"] in names]
+    if len(tasks) == len(recipe.tasks):
+        return recipe
+    sources = {split: {n: own[n] for n in own if n in names} for split, own in recipe.sources.items()}
+    spare = []
+    if not sources["trusted"]:
+        spare += ["noise_method", "trusted_finish", "trusted_holdout"]
+    if str(recipe.settings.get("metric_for_best_model")).removeprefix("eval_") not in ("loss", "score"):
+        spare += ["metric_for_best_model", "greater_is_better"]
+    if _has_auxiliary(recipe.tasks) and not _has_auxiliary(tasks):
+        spare += ["sampler", "gradient_method"]
+    settings = {key: value for key, value in recipe.settings.items() if key not in spare}
+    if isinstance(sampler := settings.get("sampler"), Mapping) and "shares" in sampler:
+        settings["sampler"] = {**sampler, "shares": {n: s for n, s in sampler["shares"].items() if n in names}}
+    if len(tasks) == 1:
+        settings |= PLAIN_SUM
+        tasks = [{key: value for key, value in tasks[0].items() if key not in ("role", "weight")}]
+    return dataclasses.replace(recipe, tasks=tasks, sources=sources, settings=settings)
+
+
+def _has_auxiliary(tasks: list[dict[str, Any]]) -> bool:
+    return any(task.get("role") == "auxiliary" for task in tasks)
+
+
+def as_yaml(recipe: Recipe) -> str:
+    """With absolute paths, so that the file runs from any folder."""
+    tasks = [
+        task | {split: _located(own[task["name"]]) for split, own in recipe.sources.items() if task["name"] in own}
+        for task in recipe.tasks
+    ]
+    model = recipe.model_name_or_path
+    content = {"model_name_or_path": _located(model) if os.path.isdir(model) else model, "tasks": tasks}
+    if recipe.validation_share is not None:
+        content["validation_share"] = recipe.validation_share
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.default_flow_style, yaml.width = False, 4096
+    yaml.representer.sort_base_mapping_type_on_output = False
+    try:
+        yaml.dump(content | recipe.settings, text)
+    except RepresenterError as error:
+        raise UserError(f"The recipe cannot be written as YAML: {error}. Give names or mappings instead.") from None
+    return text.getvalue()
+
+
+def _located(source: Any) -> Any:
+    return dict(source) if isinstance(source, Mapping) else os.path.abspath(os.path.expanduser(source))
+
+
+def write_recipe(recipe: Recipe, folder: Path, name: str) -> Path:
+    """Write `name`.yaml, which trains into the folder `name`. Any other file of that name stays: ours is numbered."""
+    for number in itertools.count(1):
+        stem = name if number == 1 else f"{name}.{number}"
+        path = folder / f"{stem}.yaml"
+        text = as_yaml(recipe.override(output_dir=str(folder / stem))).encode()
+        if not path.exists():
+            path.write_bytes(text)
+        if path.is_file() and path.read_bytes() == text:
+            break
+    return path

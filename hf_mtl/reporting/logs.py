@@ -1,0 +1,43 @@
+"""Read what a run has logged."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+Curve = dict[int, float]  # by step
+
+
+class RunLog:
+    """`curves[figure][task]` holds the training figures, which are logged as `<task>/<figure>`."""
+
+    def __init__(self, history: Iterable[Mapping[str, Any]], tasks: Iterable[str]) -> None:
+        self.plain: defaultdict[str, Curve] = defaultdict(dict)
+        self.curves: defaultdict[str, dict[str, Curve]] = defaultdict(dict)
+        names = dict.fromkeys(tasks)
+        for entry in history:
+            for key, value in entry.items():
+                task, slash, figure = key.partition("/")
+                if isinstance(value, int | float):
+                    curve = self.curves[figure].setdefault(task, {}) if slash else self.plain[key]
+                    curve[entry["step"]] = value
+                    names |= {task: None} if slash else {}
+        self.tasks = list(names)
+
+    def cosines(self) -> np.ndarray:
+        """Each pair's mean over the log's entries, or NaN if there is none."""
+        means = np.full((len(self.tasks), len(self.tasks)), np.nan)
+        for column, other in enumerate(self.tasks):
+            for task, curve in self.curves[f"cosine/{other}"].items():
+                row = self.tasks.index(task)
+                means[row, column] = means[column, row] = np.mean(list(curve.values()))
+        return means
+
+    def by_task(self, values: Mapping[str, Any], prefix: str) -> dict[str, dict[str, Any]]:
+        """From `<prefix>_<task>_<metric>`. The keys of a task `topic_fine` also begin like those of `topic`."""
+        found: dict[str, dict[str, Any]] = {task: {} for task in self.tasks}
+        for key, value in values.items():
+            if task := max((task for task in self.tasks if key.startswith(f"{prefix}_{task}_")), key=len, default=None):
+                found[task][key.removeprefix(f"{prefix}_{task}_")] = value
+        return {task: own for task, own in found.items() if own}

@@ -1,0 +1,63 @@
+"""One self-contained HTML page about a folder."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader
+
+from ..data.writing import check_folder
+from ..errors import UserError
+from ..training.run_folder import complete_checkpoints
+from .saving import write_whole
+from .sections import Section, comparison_sections, grouping_sections, run_sections
+
+_SIGNATURE = b'<meta name="generator" content="hf-mtl report">'
+_STATE = "trainer_state.json"
+
+
+def report(run: str | Path, output: str | Path | None = None) -> Path:
+    """Describe the run, comparison, grouping and audit that a folder holds. Returns the page's path."""
+    folder = Path(run)
+    page = folder / "report.html" if output is None else Path(output)
+    if page.exists() and not (page.is_file() and _SIGNATURE in page.read_bytes()):
+        raise UserError(f"{page} exists and is not an earlier report. Move it, or choose another output.")
+    try:
+        sections = list(_sections(folder))
+    except UserError:
+        raise
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"The results in {folder} are not as hf-mtl wrote them ({error!r}). Restore them, or make them again."
+        ) from error
+    if not sections:
+        raise UserError(
+            f"{folder} holds no {_STATE}, comparison.json or grouping.json. Name the output_dir of train, compare or "
+            "group. In Python, call trainer.save_state() first."
+        )
+    check_folder(page.parent)
+    page.parent.mkdir(parents=True, exist_ok=True)
+    environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
+    environment.tests["numeric"] = re.compile(r"[-+\d.,%± ]*").fullmatch
+    write_whole(page, environment.get_template("page.html").render(title=folder.resolve().name, sections=sections))
+    return page
+
+
+def _sections(folder: Path) -> Iterator[Section]:
+    if comparison := _read(folder / "comparison.json"):
+        yield from comparison_sections(comparison)
+    if grouping := _read(folder / "grouping.json"):
+        yield from grouping_sections(grouping)
+    saved = folder if (folder / _STATE).exists() else [folder, *complete_checkpoints(folder)][-1]
+    if state := _read(saved / _STATE):
+        files = ("all_results.json", "training_args.json", "hf_mtl.json")
+        yield from run_sections(state, *(_read(saved / name) for name in files))
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes()) if path.is_file() else {}
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path}: {error}. Restore the file, or remove it.") from None

@@ -1,0 +1,122 @@
+"""What the page says about a run, a comparison and a grouping."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from . import figures
+from .logs import RunLog
+from .summaries import Table, comparison_summary, grouping_summary, number
+
+Saved = Mapping[str, Any]
+
+_CURVES = {
+    "probability": ("Sampler's policy", "Each task's chance in the next draw from its pool."),
+    "weight": ("Method weights", "What each task's gradient was multiplied by in the shared update."),
+    "gradient_norm": ("Gradient norms", "Over the shared parameters, before any weighting."),
+    "masked": ("Masked share", "The share of labels left out for disagreeing with the trusted rows."),
+}
+_SETTINGS = (
+    *("sampler", "loss_scaling", "gradient_method", "noise_method", "learning_rate", "per_device_train_batch_size"),
+    "seed",
+)
+_MOST_NETWORKS = 100
+
+
+@dataclass
+class Section:
+    title: str
+    blocks: Sequence[str | Table | figures.Image]
+
+
+def run_sections(state: Saved, results: Saved, settings: Saved, manifest: Saved) -> Iterator[Section]:
+    log = RunLog(state["log_history"], (task["name"] for task in manifest.get("tasks", ())))
+    facts = [f"{state['global_step']:,} steps", *(f"{key} {settings[key]}" for key in _SETTINGS if key in settings)]
+    latest = {key: curve[max(curve)] for key, curve in log.plain.items()}
+    yield Section("Run", [" · ".join(facts), _scores(log, {**latest, **results})])
+    if not log.plain["loss"]:
+        yield Section("Curves", ["The run logged no training steps. Set logging_steps below its length."])
+        return
+    evaluated = log.by_task(log.plain, "eval")
+    panels = {
+        task: {"training": log.curves["loss"].get(task), "validation": evaluated.get(task, {}).get("loss")}
+        for task in log.tasks
+    } or {"loss": {"training": log.plain["loss"], "validation": log.plain.get("eval_loss")}}
+    panels = {task: {kind: curve for kind, curve in own.items() if curve} for task, own in panels.items()}
+    yield Section("Losses", [figures.curve_panels(panels)])
+    metrics = {
+        task: {metric: curve for metric, curve in own.items() if metric != "loss" and len(curve) > 1}
+        for task, own in evaluated.items()
+    }
+    if metrics := {task: own for task, own in metrics.items() if own}:
+        yield Section("Validation scores", [figures.curve_panels(metrics)])
+    if len(log.curves["share"]) > 1:
+        shares = figures.task_curves(log.curves["share"], log.tasks, stacked=True)
+        yield Section("Sampling shares", ["Each task's share of the batches between two log entries.", shares])
+    if len(log.tasks) > 1:
+        yield Section("Gradient conflicts", _conflicts(log))
+    for figure, (title, meaning) in _CURVES.items():
+        if len(log.curves[figure]) > (figure == "weight"):
+            yield Section(title, [meaning, figures.task_curves(log.curves[figure], log.tasks)])
+
+
+def _scores(log: RunLog, results: Saved) -> Table | str:
+    splits = [log.by_task(results, prefix) for prefix in ("eval", "test")]
+    rows = [
+        [task, metric, *(number(split.get(task, {}).get(metric)) for split in splits)]
+        for task in log.tasks
+        for metric in dict.fromkeys(metric for split in splits for metric in split.get(task, ()))
+    ]
+    rows = rows or [  # a stock script's metrics name no task
+        ["", key.removeprefix("eval_"), number(value), number(results.get(key.replace("eval", "test", 1)))]
+        for key, value in results.items()
+        if key.startswith("eval_") and not key.endswith(("_second", "time"))
+    ]
+    return Table(["task", "metric", "validation", "test"], rows) if rows else "No scores were saved."
+
+
+def _conflicts(log: RunLog) -> list[str | figures.Image]:
+    cosines = log.cosines()
+    if np.isnan(cosines).all():
+        return [
+            "This run logged no gradient cosines. They are known only for steps that take several tasks and keep "
+            "their gradients apart, as projection, metabalance, mgda and unit_norm do. A plain sum does not."
+        ]
+    meaning = (
+        "The mean cosine between two tasks' gradients on the shared parameters. Red pairs pull against each other."
+    )
+    return [meaning, figures.heat_map(cosines, log.tasks)]
+
+
+def comparison_sections(comparison: Saved) -> Iterator[Section]:
+    verdicts, efforts, winner, *terms = comparison_summary(comparison)
+    yield Section("Comparison", [winner, efforts])
+    plot = figures.differences(comparison["tasks"])
+    yield Section(f"Differences from {comparison['baseline']}", [plot, verdicts])
+    changes = [
+        [name, ", ".join(f"{key}: {value}" for key, value in variant["settings"].items())]
+        for name, variant in comparison["variants"].items()
+        if variant.get("settings")
+    ]
+    yield Section("Terms", [*terms, *[Table(["variant", "changes to the recipe"], changes)] * bool(changes)])
+
+
+def grouping_sections(grouping: Saved) -> Iterator[Section]:
+    models, serving, *terms = grouping_summary(grouping)
+    yield Section("Grouping", [*terms, models, serving])
+    if affinities := grouping.get("affinities"):
+        plot = figures.heat_map(
+            np.array(affinities["values"], dtype=float), affinities["tasks"], ("a step on", "helps")
+        )
+        meaning = "The share of a task's loss that a step on another removes, over the learning rate. Red steps hurt."
+        yield Section("Task affinities", [meaning, plot])
+    tasks, split = list(grouping["serving"]), "early" if grouping["method"] == "esa" else "validation"
+    rows = [
+        [network["name"], f"{network['cost']:g}", *(number(network[split].get(task)) for task in tasks)]
+        for network in grouping["networks"]
+        if network[split]
+    ]
+    meaning = f"The {split} figures of {min(len(rows), _MOST_NETWORKS)} of {len(rows)} networks. Lower is better."
+    yield Section("Measured networks", [meaning, Table(["network", "cost", *tasks], rows[:_MOST_NETWORKS])])
