@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from transformers import Seq2SeqTrainer, Trainer, TrainerCallback, TrainingArguments, set_seed
 from transformers.trainer_utils import PredictionOutput, TrainOutput, speed_metrics
 
+from .checks import check_data, enforce
 from .config import MultiTaskConfig
 from .data.collating import CollatedRows
 from .data.feed import Feed, Layout, Source
@@ -40,7 +41,7 @@ from .training.evaluation import EvaluationSet, spread_over
 from .training.identity import explain_change, identity
 from .training.looking import look
 from .training.noisy_tasks import noisy_tasks
-from .training.stages import StagedTrainer
+from .training.publishing import PublishingTrainer
 from .training.stepper import Stepper
 from .training.stock_script import as_one_task, is_stock_script, with_adapter
 from .training.tokens import Tokenizer
@@ -48,12 +49,13 @@ from .training.tokens import Tokenizer
 logger = logging.getLogger("hf_mtl")
 
 
-class MultiTaskTrainer(StagedTrainer, Seq2SeqTrainer):
+class MultiTaskTrainer(PublishingTrainer, Seq2SeqTrainer):
     """Trains one backbone on several tasks, with each task's exact gradient at hand.
 
     The arguments are `Trainer`'s. `model` may also be an id or a path. `train_dataset`, `eval_dataset`,
     `data_collator` and `compute_metrics` are dictionaries keyed by task name, or one value for all tasks. Without
     `tasks`, each dataset is one task. A stock task model with a tokenised dataset is trained and saved as it is.
+    `data_is_checked` skips the checks of `hf_mtl.checks`.
     """
 
     args: MultiTaskConfig
@@ -78,6 +80,7 @@ class MultiTaskTrainer(StagedTrainer, Seq2SeqTrainer):
         tasks: Sequence[Task] | None = None,
         trusted_dataset: Any = None,
         peft_config: Any = None,
+        data_is_checked: bool = False,
     ) -> None:
         self.args = args = MultiTaskConfig.of(args)
         self._stock_script = is_stock_script(model, tasks, train_dataset)
@@ -89,11 +92,14 @@ class MultiTaskTrainer(StagedTrainer, Seq2SeqTrainer):
         if self._stock_script and peft_config is not None:
             model = with_adapter(model, peft_config)
         if not self._stock_script:
-            model = saved_model(model, tasks or ())
+            model = saved_model(model, tasks or (), args.model_init_kwargs)
             declared = task_data.declared_tasks(tasks, train_dataset, getattr(model, "tasks", ()))
             train = task_data.datasets_by_task("train_dataset", train_dataset, declared)
             validation = task_data.datasets_by_task("eval_dataset", eval_dataset, declared)
             self.tasks = task_data.resolved_tasks(declared, train, validation)
+            trusted_dataset = task_data.datasets_by_task("trusted_dataset", trusted_dataset, declared)
+            if not data_is_checked:
+                enforce(check_data(self.tasks, train, validation, trusted=trusted_dataset))
             self._assemble = partial(
                 assemble,
                 tasks=self.tasks,
@@ -234,6 +240,7 @@ class MultiTaskTrainer(StagedTrainer, Seq2SeqTrainer):
         if self._on_any_rank(type(engine) is LoopEngine) and type(engine) is not LoopEngine:
             engine, path = choose_engine(network, "the probe failed on another rank")
         choices.log()
+        self._start_record()
         logger.log(logging.INFO if path.startswith("Fast") else logging.WARNING, path)
         passes = Passes(
             network,
@@ -291,6 +298,8 @@ class MultiTaskTrainer(StagedTrainer, Seq2SeqTrainer):
             figures = self._stepper.figures()
             logs.update({name: value for name, value in figures.items() if not (self._stock_script and "/" in name)})
         super().log(logs, start_time)
+        if "loss" in logs and self._stepper is not None:  # saved with the state, but neither printed nor reported
+            self.state.log_history[-1].update(self._stepper.journal.flush_cosines())
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         super().save_model(output_dir, _internal_call)
@@ -298,10 +307,6 @@ class MultiTaskTrainer(StagedTrainer, Seq2SeqTrainer):
             write_draws(Path(output_dir or self.args.output_dir), self._choices.planner.draws)
 
     # Evaluating
-
-    def check_dataset(self, dataset: Any, split: str = "test") -> None:
-        """Raise now whatever evaluating on this data would raise after training."""
-        self._evaluation_set(dataset, f"the {split} data")
 
     def _evaluation_set(self, dataset: Any, what: str, *, scored: bool = True) -> EvaluationSet:
         datasets = task_data.datasets_by_task(what, dataset, self.tasks)
@@ -321,6 +326,7 @@ class MultiTaskTrainer(StagedTrainer, Seq2SeqTrainer):
         if data is None:
             raise UserError("There is nothing to evaluate on. Pass an eval_dataset.")
         _, metrics = self._score(data, metric_key_prefix)
+        self._note_scores(metrics, metric_key_prefix, eval_dataset)
         self.log(metrics)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)  # type: ignore[has-type]
         return metrics
@@ -337,6 +343,7 @@ class MultiTaskTrainer(StagedTrainer, Seq2SeqTrainer):
             return super().predict(test_dataset, ignore_keys, metric_key_prefix, **generation)
         data = self._evaluation_set(test_dataset, "test_dataset", scored=False)
         logits, metrics = self._score(data, metric_key_prefix)
+        self._note_scores(metrics, metric_key_prefix, test_dataset)
         arrays = {task.name: data.arrays(task, logits[task.name]) for task in data.tasks}
         self.control = self.callback_handler.on_predict(self.args, self.state, self.control, metrics)
         labels = {task.name: arrays[task.name].label_ids for task in data.labelled}

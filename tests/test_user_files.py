@@ -174,10 +174,17 @@ def test_empty_and_zero_width_words(train, predict, family):
             assert predicted == tag or place in (0, 2)
 
 
-BARE_MARKER = pytest.mark.xfail(
-    strict=True,
-    reason="the stock pipeline takes a bare word marker for a word of its own, and its tag is never trained",
-)
+@pytest.mark.parametrize("family", tokenizer_families.FAMILIES)
+def test_a_word_that_opens_with_a_bare_marker_is_tagged_there(train, predict, program, family):
+    rows = [row | {"tokens": [word.replace("zebra", "yak") for word in row["tokens"]]} for row in TAGGED]
+    train(write_jsonl("t.jsonl", rows), "--learning_rate", 0, model=tokenizer_families.save_model(family, "base"))
+    program("export", "out", "--output", "stock")
+    stock = transformers.pipeline("token-classification", "stock/t")
+    for row in predict("t.jsonl"):
+        inputs = stock.tokenizer(row["tokens"], is_split_into_words=True, return_tensors="pt")
+        best = stock.model(**inputs).logits[0].argmax(1).tolist()
+        firsts = [inputs.word_ids().index(word) for word in range(len(row["tokens"]))]
+        assert row["t_prediction"] == [stock.model.config.id2label[best[token]] for token in firsts]
 
 
 @pytest.mark.parametrize(
@@ -185,8 +192,6 @@ BARE_MARKER = pytest.mark.xfail(
     [
         *((family, "zebra") for family in tokenizer_families.FAMILIES),
         ("wordpiece", "yak"),
-        pytest.param("byte_bpe", "yak", marks=BARE_MARKER),
-        pytest.param("unigram", "yak", marks=BARE_MARKER),
     ],
 )
 @pytest.mark.filterwarnings("ignore:Tokenizer does not support real words")

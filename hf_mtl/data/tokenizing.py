@@ -166,6 +166,8 @@ def _first_tokens(text: str, sentence: list[str], offsets: list[tuple[int, int]]
         cursor = start + len(word)
         token = bisect_right(ends, start)
         found = word and token < len(offsets) and offsets[token][0] < cursor
+        if found and token and offsets[token - 1][1] == start and not text[slice(*offsets[token - 1])].strip():
+            token -= 1  # a bare word marker opens the word, as in `word_ids`
         firsts.append(begin + token if found else _NO_TOKEN)
     return firsts
 

@@ -82,7 +82,11 @@ class Head(nn.Module):
         tied = {parameter: ours[name] for name, parameter in base if name in ours}
         for name, part in self._parts.items():
             replaced = getattr(stock, name)
-            if part is backbone and backbone.config.is_encoder_decoder and not hasattr(replaced, "decoder"):
+            if (
+                name == stock.base_model_prefix
+                and backbone.config.is_encoder_decoder
+                and not hasattr(replaced, "decoder")
+            ):
                 part = backbone.get_encoder()  # T5's tagger
             self.stock._modules[name] = Socket(part, pools=getattr(replaced, "pooler", None) is not None)
         for module in self.stock.modules():
@@ -103,8 +107,7 @@ class Head(nn.Module):
                 {n: torch.zeros(b.shape, dtype=b.dtype) for n, b in module.named_buffers(recurse=False)}
             )
         for module in (*nn.ModuleList(own).modules(), stock):
-            if hasattr(module, "reset_parameters"):
-                module.reset_parameters()
+            getattr(module, "reset_parameters", lambda: None)()
             stock._init_weights(module)
         return cls(stock, backbone).to(backbone.device, backbone.dtype)
 

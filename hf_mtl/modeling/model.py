@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from .. import kernels
+from .. import hub, kernels
 from ..data.packing import Mark, Pack
 from ..data.rows import Rows, positions, starts
 from ..errors import UserError, unknown
+from ..reporting.card import Record, write_stock_card, write_whole_card
 from ..tasks import Task, TaskKind
 from ..tasks.base import ABSENT
-from . import exporting, storage
+from . import exporting, sharing, storage
 from .attention import to_device
 from .families import family
 from .heads import Head
@@ -51,27 +52,49 @@ class MultiTaskModel(nn.Module):
         super().__init__()
         self.backbone = backbone
         self.tokenizer = tokenizer
+        self.record = Record()
         self.tasks: list[Task] = []
         self.heads = nn.ModuleList()
         self.bottleneck: Bottleneck | None = None
         self._packed: PackedPass | None = None
-        for task, head in zip(tasks, heads or [None] * len(tasks), strict=True):
-            self.set_task(task, head)
+        for position, task in enumerate(tasks):
+            self.set_task(task, heads[position] if heads else None)
 
     @classmethod
-    def from_pretrained(cls, folder: str | PathLike[str], *, kinds: Sequence[TaskKind] = ()) -> "MultiTaskModel":
-        """Reload a saved run or checkpoint. `kinds` supplies the task kinds that are not built in."""
+    def from_pretrained(
+        cls, source: str | PathLike[str], *, kinds: Sequence[TaskKind] = (), **hub_options: Any
+    ) -> "MultiTaskModel":
+        """Reload a saved run or checkpoint. `kinds` supplies the task kinds that are not built in.
+
+        `source` is a folder, or a Hub id with `revision`, `token`, `cache_dir` or `local_files_only`.
+        """
+        folder = hub.local_folder(source, **hub_options)
         backbone, tasks, tokenizer = storage.read(Path(folder), kinds)
         model = cls(backbone, tasks, tokenizer)
         storage.read_heads(Path(folder), model)
+        model.record = Record.read(folder)
+        for task in model.tasks if hub.is_remote(source) else ():
+            task.metric = None  # it may name an `evaluate` script, which is code
         return model.eval()
 
     def save_pretrained(self, folder: str | PathLike[str], state_dict: Mapping[str, Tensor] | None = None) -> None:
         storage.write(Path(folder), self, state_dict or self.state_dict())
+        write_whole_card(Path(folder), self.record, self.tasks)
 
     def export(self, folder: str | PathLike[str], tasks: Sequence[str] | None = None) -> dict[str, Path]:
         """Write a stock transformers checkpoint for each task, into `folder/<task>/`."""
-        return exporting.export(Path(folder), self, [self.task(name) for name in tasks] if tasks else self.tasks)
+        folders = exporting.export(Path(folder), self, [self.task(name) for name in tasks] if tasks else self.tasks)
+        for name, exported in folders.items():
+            write_stock_card(exported, self.record, self.task(name))
+        return folders
+
+    def push_to_hub(self, repo_id: str, **options: Any) -> Any:
+        """Upload the model and its card. The options are `token`, `private`, `revision` and `commit_message`."""
+        return sharing.push_whole(self, repo_id, **options)
+
+    def push_exports(self, prefix: str, tasks: Sequence[str] | None = None, **options: Any) -> dict[str, Any]:
+        """Upload each task's export to the repository `<prefix>-<task>`, with `push_to_hub`'s options."""
+        return sharing.push_exports(self, prefix, tasks, **options)
 
     # Tasks and heads
 

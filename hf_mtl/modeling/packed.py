@@ -110,12 +110,12 @@ class PackedPass:
             shifted = self._tensor(np.where(target.position_ids == 0, start, np.roll(target.input_ids, 1)))
             hidden = torch.cat([hidden, self._backbone.decoder(decoding, shifted[None], (cross, hidden))[0]], 1)
         places = []
-        for part, task, tokens in reads:
+        for number, task, tokens in reads:
             side, first = (
                 (0, source.first_tokens) if _reads_encoder(task) else (1, target.first_tokens + len(source.input_ids))
             )
             places.append(
-                first[part] + np.repeat(sides[side][part], pack.parts[part].rows.lengths).cumsum()[tokens] - 1
+                first[number] + np.repeat(sides[side][number], pack.parts[number].rows.lengths).cumsum()[tokens] - 1
             )
         return hidden[0], places
 

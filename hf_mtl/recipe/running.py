@@ -35,6 +35,7 @@ class Prepared:
     tasks: list[Task] = field(default_factory=list)
     files: Data = field(default_factory=dict)
     data: Data = field(default_factory=dict)
+    peft_config: dict[str, Any] | None = None
 
     @property
     def held_out(self) -> dict[str, int]:
@@ -49,17 +50,19 @@ class Prepared:
             train_dataset=self.data["train"],
             eval_dataset=self.data["validation"] or None,
             trusted_dataset=self.data["trusted"] or None,
+            peft_config=self.peft_config,
+            data_is_checked=True,
         )
 
 
 def prepare(recipe: Recipe) -> Prepared:
     """Read the files, resolve the tasks, hold out validation rows and check the data. Mistakes are only noted."""
-    prepared = Prepared(recipe.model_name_or_path)
+    prepared = Prepared(recipe.model_name_or_path, peft_config=recipe.peft_config)
     problems = prepared.problems
     with collecting(problems):
         prepared.config = recipe.build_config()
     with collecting(problems):
-        prepared.model = saved_model(prepared.model, ())
+        prepared.model = saved_model(prepared.model, (), getattr(prepared.config, "model_init_kwargs", None))
     files = prepared.files = recipe.read_data(lambda error: problems.append(Problem(str(error))))
     declared: list[Task] = []
     for fields in recipe.tasks:
@@ -110,7 +113,7 @@ def run(recipe: Recipe) -> tuple[MultiTaskTrainer, dict[str, float]]:
         )
     trainer = prepared.build_trainer()
     metrics = dict(trainer.train().metrics)
-    trainer.save_model()
+    trainer.save_model(_internal_call=True)  # any upload waits for the scores
     trainer.save_state()
     trainer.save_metrics("train", metrics)
     for split, prefix in (("validation", "eval"), ("test", "test")):
@@ -118,6 +121,8 @@ def run(recipe: Recipe) -> tuple[MultiTaskTrainer, dict[str, float]]:
             scores = trainer.evaluate(data if split == "test" else None, metric_key_prefix=prefix)
             trainer.save_metrics(prefix, scores)
             metrics |= scores
+    if trainer.args.push_to_hub:
+        trainer.push_to_hub()
     return trainer, metrics
 
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 _CHATS = ("messages", "conversation")
 _CHOICES = ("choices", "options", "endings")
-_PROMPTS = {"prompt": ("completion", "response"), "instruction": ("output", "response")}
+_PROMPTS: dict[str, tuple[str, ...]] = {"prompt": ("completion", "response"), "instruction": ("output", "response")}
 _SOURCES = {"source": ("target",), "src": ("tgt",), "document": ("summary",), "article": ("highlights", "summary")}
 
 

@@ -57,7 +57,8 @@ class QuestionAnswering(SequenceKind):
             if cells is not None and cells[row] is not None:
                 span = _answer_span(cells[row], text_of(inputs[1][row]), row)
                 targets = [_answer_tokens(window, span) for window in windows]
-            ids, types = (list(chain(*(window[field] for window in windows))) for field in (0, 1))
+            ids = list(chain(*(window.input_ids for window in windows)))
+            types = list(chain(*(window.token_type_ids for window in windows)))
             examples.append(Example(ids, types, lengths, np.cumsum([0, *lengths[:-1]]).tolist(), targets))
         return examples
 
@@ -114,7 +115,7 @@ class QuestionAnswering(SequenceKind):
 def _windows(task: "Task", tokenizer: Any, inputs: list[list[Any]]) -> list[list[_Window]]:
     assert task.max_length is not None
     encoded = tokenizer(*([text_of(cell) for cell in column] for column in inputs), truncation=False, verbose=False)
-    rows = []
+    rows: list[list[_Window]] = []
     for row, encoding in enumerate(encoded.encodings):
         ids, types = encoded["input_ids"][row], encoded["token_type_ids"][row] if "token_type_ids" in encoded else []
         context = [token for token, sequence in enumerate(encoding.sequence_ids) if sequence == 1]

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 from torch.utils.data import IterableDataset
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -58,6 +60,7 @@ def with_adapter(stock: Any, peft_config: Any) -> Any:
 
 def as_one_task(stock: PreTrainedModel, dataset: Any, collator: Collator) -> MultiTaskModel:
     """A model that shares every layer with `stock`, so that training it trains `stock`."""
+    root = stock
     stock = stock.get_base_model() if hasattr(stock, "get_base_model") else stock  # inside a peft wrapper
     config = stock.config
     first = collator(fetch(dataset, [0]))
@@ -72,7 +75,19 @@ def as_one_task(stock: PreTrainedModel, dataset: Any, collator: Collator) -> Mul
     has_classes = kind != "regression" and not KINDS[kind].language_model
     labels = [str(config.id2label[index]) for index in range(config.num_labels)] if has_classes else None
     task, backbone = Task("task", kind=kind, text="input_ids", label="labels", labels=labels), backbone_of(stock)
-    return MultiTaskModel(backbone, [task], heads=[Head(stock, backbone)])
+    head = _ShardedHead(root, stock, backbone) if isinstance(root, FSDPModule) else Head(stock, backbone)
+    return MultiTaskModel(backbone, [task], heads=[head])
+
+
+class _ShardedHead(Head):
+    """Calls the very model that FSDP wraps, since only that gathers the parameters."""
+
+    def __init__(self, root: Any, stock: PreTrainedModel, backbone: PreTrainedModel) -> None:
+        super().__init__(stock, backbone)
+        self._root = (root,)
+
+    def forward(self, features: Tensor | None = None, *, choices: bool = False, **inputs: Tensor) -> Tensor:
+        return self._root[0](**inputs, return_dict=True).logits
 
 
 def _family_of_kinds(stock: PreTrainedModel) -> str:
