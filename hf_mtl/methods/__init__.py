@@ -5,6 +5,7 @@ from typing import Any
 
 from ..choices import choose
 from .base import GradientMethod, LossScaling, Stateful, StepTasks
+from .fade import Fade
 from .l2 import cancel_growth_in_gradients, cancel_growth_in_update, tuning_free_l2
 from .metabalance import MetaBalance
 from .mgda import MGDA
@@ -28,7 +29,7 @@ __all__ = [
 ]
 
 GRADIENT_METHODS: dict[str, type[GradientMethod]] = {
-    **{cls.name: cls for cls in (Sum, Projection, MetaBalance, MGDA, UnitNorm)},
+    **{cls.name: cls for cls in (Sum, Fade, Projection, MetaBalance, MGDA, UnitNorm)},
     PREFIX + "<Aggregator>": TorchJDAggregator,  # listed when a name is unknown
 }
 LOSS_SCALINGS: dict[str, type[LossScaling]] = {

@@ -13,6 +13,7 @@ class StepTasks:
     names: tuple[str, ...]
     primary: tuple[bool, ...]
     weights: tuple[float, ...]  # `Task.weight` times the number of times that the task was drawn
+    elapsed: float = 0.0  # the part of the schedule that lies before this step
 
 
 class Stateful:

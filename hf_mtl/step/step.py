@@ -46,7 +46,9 @@ class Step:
         self._steering = Steering(passes)
         self._keep_apart = keep_apart
 
-    def run(self, plan: Mapping[str, int], number: int, loss_scale: float, steers: Mapping[str, Steer]) -> StepResult:
+    def run(
+        self, plan: Mapping[str, int], number: int, loss_scale: float, steers: Mapping[str, Steer], elapsed: float = 0.0
+    ) -> StepResult:
         micro_batches = self.feed.draw(plan)
         result = StepResult(number, plan, micro_batches, self.passes.units(micro_batches), loss_scale)
         if not result.units:
@@ -56,6 +58,7 @@ class Step:
             tuple(result.units),
             tuple(task.primary for task in present),
             tuple(task.weight * plan[task.name] for task in present),
+            elapsed,
         )
         exact_gram = self.method.needs_gram and not self.method.shared_encoder
         if (

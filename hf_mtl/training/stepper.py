@@ -40,7 +40,8 @@ class Stepper:
         plan, required = self.choices.planner.plan(number), self.course.required_tasks()
         plan |= dict.fromkeys(required, 1)
         self._as_drawn = not required
-        self.result = result = self.step.run(plan, number, loss_scale or 1.0, self.course.steers(number, list(plan)))
+        steers = self.course.steers(number, list(plan))
+        self.result = result = self.step.run(plan, number, loss_scale or 1.0, steers, self._elapsed(number))
         self.journal.add(result)
         self._count_skips(result)
         if self._applies and self._as_drawn:
@@ -54,6 +55,12 @@ class Stepper:
             gradients = [local(parameter.grad) for parameter in self._moving if parameter.grad is not None]
             cancel_growth_in_gradients(self._moving_shards(), gradients, self.step.passes.shards.total)
         return result
+
+    def _elapsed(self, number: int) -> float:
+        """Each stage that runs the schedule counts from 0. One on trusted rows alone comes after such a stage."""
+        stage = self.course.stage
+        assert stage is not None
+        return 1.0 if stage.trusted_only else (number - stage.steps.start) / len(stage.steps)
 
     def before_optimizer(self, learning_rate: float) -> None:
         self._learning_rate = learning_rate if self._applies and self._as_drawn else 0.0
