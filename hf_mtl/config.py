@@ -71,6 +71,8 @@ class MultiTaskConfig(TrainingArguments):
     def to_dict(self) -> dict[str, Any]:
         """As the stock method, with choices that are objects written out for loggers."""
         values = super().to_dict()
+        if "token" in (values["model_init_kwargs"] or {}):
+            values["model_init_kwargs"] = {**values["model_init_kwargs"], "token": "<TOKEN>"}
         for name in CHOICES:
             if not isinstance(values[name], str | bool | Mapping | None):
                 values[name] = repr(values[name])

@@ -160,14 +160,15 @@ def _encode_words(tokenizer: PreTrainedTokenizerBase, cells: list[list[Any]], ma
 def _first_tokens(text: str, sentence: list[str], offsets: list[tuple[int, int]], begin: int) -> list[int]:
     ends = [end for _, end in offsets]
     firsts = []
-    cursor = 0
+    cursor = taken = 0
     for word in sentence:
         start = text.index(word, cursor)
         cursor = start + len(word)
         token = bisect_right(ends, start)
         found = word and token < len(offsets) and offsets[token][0] < cursor
-        if found and token and offsets[token - 1][1] == start and not text[slice(*offsets[token - 1])].strip():
+        if found and token > taken and offsets[token - 1][1] == start and not text[slice(*offsets[token - 1])].strip():
             token -= 1  # a bare word marker opens the word, as in `word_ids`
+        taken = token + 1 if found else taken
         firsts.append(begin + token if found else _NO_TOKEN)
     return firsts
 

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from ..data.files import Source, require_path, split_name
-from ..data.writing import check_folder
 from ..errors import UserError
 from ..limits import MAX_TASKS, TOO_MANY_TASKS
 from ..mistakes import raise_together
@@ -145,9 +144,8 @@ class Recipe:
         }
 
     def build_config(self) -> "MultiTaskConfig":
-        from transformers.integrations import get_available_reporting_integrations
-
         from ..config import MultiTaskConfig
+        from ..training.arguments import check_destinations
 
         types = {field.name: field.type for field in dataclasses.fields(MultiTaskConfig)}
         types["resume_from_checkpoint"] = bool | str | None
@@ -156,9 +154,7 @@ class Recipe:
             config = MultiTaskConfig(**settings)
         except ValueError as error:
             raise UserError(f"The settings of {self.origin} cannot be used. {error}") from None
-        check_folder(config.output_dir)
-        if absent := set(config.report_to) - {*get_available_reporting_integrations(), "all", "none"}:
-            raise UserError(f"`report_to` names {min(absent)!r}, which is no installed logger. Install or remove it.")
+        check_destinations(config)
         return config
 
 

@@ -32,7 +32,7 @@ def score(task: Task, predictions: Sequence[Any], cells: Sequence[Any]) -> dict[
 
 
 def headline(task: Task, scores: Mapping[str, float]) -> float:
-    """The first of `scores`, negated if it is an error and inverted if a perplexity, so that higher is better. NaN if there is none."""
+    """The first of `scores`, made higher-is-better: an error negated, a perplexity inverted. NaN without any."""
     name, value = next(iter(scores.items()), ("", math.nan))
     if name == "perplexity":
         return 1 / value

@@ -5,7 +5,9 @@ import logging
 from typing import Any
 
 from transformers import TrainingArguments
+from transformers.integrations import get_available_reporting_integrations
 
+from ..data.writing import check_folder
 from ..errors import UserError
 
 logger = logging.getLogger("hf_mtl")
@@ -37,7 +39,15 @@ _STOCK_ONLY = {
 }
 
 
+def check_destinations(args: TrainingArguments) -> None:
+    check_folder(args.output_dir)
+    names = {name for name in args.report_to if isinstance(name, str)}
+    if absent := names - {*get_available_reporting_integrations(), "all", "none"}:
+        raise UserError(f"`report_to` names {min(absent)!r}, which is no installed logger. Install or remove it.")
+
+
 def check_arguments(args: TrainingArguments, *, stock_script: bool) -> None:
+    check_destinations(args)
     defaults = {field.name: field.default for field in dataclasses.fields(TrainingArguments)}
     for name, reason in (_REFUSED if stock_script else _REFUSED | _STOCK_ONLY).items():
         value = getattr(args, name, None)

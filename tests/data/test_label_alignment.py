@@ -35,7 +35,8 @@ def test_every_visible_word_keeps_its_tag_on_its_first_token(family, pair, max_l
     for word, tag, token, target in zip(chain(*sentences), chain(*tags), found, targets, strict=True):
         if word in VISIBLE:
             alone = tokenizer.convert_ids_to_tokens(tokenizer.encode(word, add_special_tokens=False))
-            # A lone word marker before the first letter may be passed over.
-            assert token in alone[: 2 if alone[0] in ("▁", "Ġ") else 1], word
+            # A lone word marker may belong to an invisible word before, and a special token has one only in a text.
+            markers = ("▁", "Ġ")
+            assert token in alone[: 2 if alone[0] in markers else 1] or (word == "[SEP]" and token in markers), word
         assert target == TAGS.index(tag) or (word in INVISIBLE and target == BLANK)
     assert (np.diff(rows.word_tokens[targets != BLANK]) > 0).all(), "no two words are trained on one token"

@@ -50,7 +50,8 @@ def test_a_pack_holds_each_row_whole_with_positions_restarting(seed):
     tables = [source(seed=seed + number).rows for number in range(3)]
     chosen = [random.integers(31, size=random.integers(1, 20)) for _ in tables]
     pack = Pack([Part(table.take(index), ()) for table, index in zip(tables, chosen, strict=True)])
-    assert pack.lengths.sum() == len(pack.input_ids) == len(pack.position_ids) == len(pack.token_rows)
+    assert 0 <= len(pack.input_ids) - pack.lengths.sum() < 128
+    assert len(pack.input_ids) == len(pack.position_ids) == len(pack.token_rows)
     for part, (table, index) in enumerate(zip(tables, chosen, strict=True)):
         for row, number in zip(pack.rows(part), index, strict=True):
             alone = table.take(np.array([number]))

@@ -14,12 +14,13 @@ STOCK_ONLY = """
 import json, sys, transformers
 sys.modules["hf_mtl"] = None
 folder, rows = sys.argv[1], json.loads(sys.argv[2])
+pairs = [{"text": a, "text_pair": b} for a, b in zip(rows["text"], rows["other"])]
 def load(task, name, **options):
     return transformers.pipeline(task, f"{folder}/{name}", device="cpu", **options)
 print(json.dumps({
     "mood": load("text-classification", "mood")(rows["text"]),
     "animals": load("text-classification", "animals", top_k=None)(rows["text"]),
-    "size": load("text-classification", "size")([{"text": a, "text_pair": b} for a, b in zip(rows["text"], rows["other"])]),
+    "size": load("text-classification", "size")(pairs),
     "tags": load("token-classification", "tags", ignore_labels=[])(rows["text"]),
 }, default=float))
 """

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from transformers import BertConfig, BertTokenizer, pipeline
 
-from hf_mtl.tasks import BLANK, KINDS, Task
+from hf_mtl.tasks import BLANK, Task
 
 
 def make(kind, **settings):
@@ -55,7 +55,7 @@ def test_other_losses(task, stock):
     torch.testing.assert_close(mean_loss(task, logits, targets), stock(logits[5:], targets[5:]))
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["classification", "multi_label", "regression", "token_classification"])
 def test_blank_rows_give_no_loss_and_no_gradient(kind):
     task = make(kind)
     targets = torch.from_numpy(task.spec.targets(task, [None, None], [1, 1]))
@@ -93,7 +93,7 @@ def test_prior_loss_is_the_best_constant_prediction(task):
     assert task.spec.prior_loss(task, targets) == pytest.approx(float(closure()), abs=1e-4)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["classification", "multi_label", "regression", "token_classification"])
 def test_stock_pipelines_give_the_decoded_scores(kind):
     task = make(kind)
     tokenizer = BertTokenizer(

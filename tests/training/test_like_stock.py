@@ -19,6 +19,7 @@ from transformers import (
 )
 
 from hf_mtl import MultiTaskModel, MultiTaskTrainer, Task, UserError
+from hf_mtl.methods import gradient_method
 from tests import reference, toys
 
 SAME_BATCHES = {
@@ -184,7 +185,7 @@ def test_report_to_receives_task_figures(tmp_path, monkeypatch):
         "mlflow",
         Reporter,
     )
-    from hf_mtl.methods import gradient_method
+    monkeypatch.setattr("hf_mtl.training.arguments.get_available_reporting_integrations", lambda: ["mlflow"])
 
     toys.trainer(
         tmp_path, report_to="mlflow", logging_strategy="steps", logging_steps=1, gradient_method=gradient_method("mgda")
@@ -312,3 +313,9 @@ def test_a_frozen_backbone_trains_its_heads(tmp_path):
     trainer.train()
     assert torch.equal(toys.weights(trainer.model.backbone), before[0])
     assert not torch.equal(toys.weights(trainer.model.heads), before[1])
+
+
+def test_a_token_for_loading_reaches_no_log(tmp_path):
+    arguments = toys.arguments(tmp_path, model_init_kwargs={"token": "hf_secret"})
+    assert "hf_secret" not in arguments.to_json_string()
+    assert arguments.model_init_kwargs == {"token": "hf_secret"}
