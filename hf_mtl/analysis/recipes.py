@@ -53,6 +53,8 @@ def as_yaml(recipe: Recipe) -> str:
     content = {"model_name_or_path": _located(model) if os.path.isdir(model) else model, "tasks": tasks}
     if recipe.validation_share is not None:
         content["validation_share"] = recipe.validation_share
+    if recipe.peft_config is not None:
+        content["peft_config"] = recipe.peft_config
     yaml, text = YAML(typ="safe", pure=True), io.StringIO()
     yaml.default_flow_style, yaml.width = False, 4096
     yaml.representer.sort_base_mapping_type_on_output = False
