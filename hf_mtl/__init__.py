@@ -15,6 +15,7 @@ _HOMES = {
     "TaskKind": "tasks",
     "TaskSampler": "sampling",
     "UserError": "errors",
+    "audit": "analysis.audit",
     "compare": "analysis.compare",
     "group": "analysis.group",
     "pipeline": "modeling.inference",
@@ -30,6 +31,7 @@ __all__ = [
     "TaskKind",
     "TaskSampler",
     "UserError",
+    "audit",
     "compare",
     "group",
     "pipeline",
@@ -37,6 +39,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from .analysis.audit import audit
     from .analysis.compare import compare
     from .analysis.group import group
     from .config import MultiTaskConfig

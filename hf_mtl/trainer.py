@@ -14,7 +14,7 @@ from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback, TrainingArguments, set_seed
-from transformers.trainer_utils import PredictionOutput, TrainOutput, speed_metrics
+from transformers.trainer_utils import EvalPrediction, PredictionOutput, TrainOutput, speed_metrics
 
 from .config import MultiTaskConfig
 from .data.collating import CollatedRows
@@ -43,6 +43,7 @@ from .training.publishing import PublishingTrainer
 from .training.stepper import Stepper
 from .training.stock_script import as_one_task, is_stock_script, with_adapter
 from .training.tokens import Tokenizer
+from .training.trusted_data import TokenisedTrustedData, TrustedData, with_standard_errors
 
 logger = logging.getLogger("hf_mtl")
 
@@ -113,7 +114,10 @@ class MultiTaskTrainer(PublishingTrainer):
         )
         self._check_devices()
         self.trusted_dataset = trusted_dataset
+        self._trusted = TrustedData([], {})
         self._sources, trusted = self._stock_sources() if self._stock_script else self._task_sources(collators)
+        if self.eval_dataset is not None:
+            self._trusted.report_overlap(self.eval_dataset, "validation")
         if self._sources:
             self._noisy = noisy_tasks(args, self._sources, trusted)
             self._settle()
@@ -144,8 +148,10 @@ class MultiTaskTrainer(PublishingTrainer):
             raise UserError("Every task has weight 0, so nothing would be trained. Give one a weight above 0.")
         collators = task_data.by_task("data_collator", collators, self.tasks)
         checked = task_data.datasets_by_task("trusted_dataset", self.trusted_dataset, self.tasks)
+        self._trusted = TrustedData(self.tasks, checked)
+        train, checked = self._trusted.withhold(self.train_dataset or {}, self.args)
         trusted = task_data.sources(self._tokenizer, trained, checked, collators, checked)
-        sources = task_data.sources(self._tokenizer, trained, self.train_dataset or {}, collators, checked)
+        sources = task_data.sources(self._tokenizer, trained, train, collators, checked)
         return sources, {source.tasks[0].name: source.rows for source in trusted}
 
     def _stock_sources(self) -> tuple[list[Source], dict[str, RowSource]]:
@@ -154,10 +160,14 @@ class MultiTaskTrainer(PublishingTrainer):
         dataset, collator = self._model_inputs(self.train_dataset)
         self._as_one_task = partial(as_one_task, dataset=dataset, collator=collator)
         self.tasks = [task] = self._as_one_task(self.model).tasks
-        trusted: dict[str, RowSource] = {}
-        if self.trusted_dataset is not None:
-            trusted[task.name] = CollatedRows(*self._model_inputs(self.trusted_dataset), task)
-        return [Source(CollatedRows(dataset, collator, task), self.tasks)], trusted
+        self._trusted = TokenisedTrustedData(
+            self.tasks, task_data.by_task("trusted_dataset", self.trusted_dataset, [task])
+        )
+        train, checked = self._trusted.withhold({task.name: self.train_dataset}, self.args)
+        if self._trusted.withheld and self.compute_metrics is None:
+            raise UserError("trusted_holdout scores the withheld rows with compute_metrics. Pass that function.")
+        trusted: dict[str, RowSource] = {n: CollatedRows(*self._model_inputs(own), task) for n, own in checked.items()}
+        return [Source(CollatedRows(*self._model_inputs(train[task.name]), task), self.tasks)], trusted
 
     def _model_inputs(self, dataset: Any) -> tuple[Any, Any]:
         """A stock script's dataset and collator, without the columns that the model does not take."""
@@ -198,9 +208,27 @@ class MultiTaskTrainer(PublishingTrainer):
         if not self._sources:
             raise UserError("Training needs a train_dataset.")
         try:
-            return super().train(*args, **kwargs)
+            output = super().train(*args, **kwargs)
         finally:
             self._stepper = None  # frees the gradient buffers
+        for name, rows in self._trusted.withheld.items():
+            scores = with_standard_errors(len(rows), self._holdout_scorer(name, rows))
+            output.metrics.update({f"holdout_{key}": value for key, value in scores.items()})
+        if self._trusted.withheld:
+            self.log({key: value for key, value in output.metrics.items() if key.startswith("holdout_")})
+        return output
+
+    def _holdout_scorer(self, name: str, withheld: Any) -> Callable[[Any], dict[str, float]]:
+        """A function from row numbers to the scores of those withheld rows."""
+        if self._stock_script:
+            logits, labels, _ = super().predict(withheld)
+            return lambda rows: self.compute_metrics(EvalPrediction(logits[rows], labels[rows]))  # type: ignore[misc,index]
+
+        def scores(rows: Any) -> dict[str, float]:
+            _, found = self._score(self._evaluation_set({name: withheld.select(rows)}, "trusted_dataset"), "")
+            return {key[1:]: value for key, value in found.items() if key.startswith(f"_{name}_")}
+
+        return scores
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         """Empty batches that only count steps. A loader reads ahead, so real rows are drawn in `training_step`."""
@@ -239,7 +267,7 @@ class MultiTaskTrainer(PublishingTrainer):
         for own in self._noisy:
             finish = "none" if own.finish is None else own.finish
             logger.info("%s: noise_method: %s, trusted_finish: %s", own.task.name, own.method.name, finish)
-        course = Course(self._stages, self._noisy, self._feed, engine.parameters, partial(look, passes))
+        course = Course(self._stages, self._noisy, self._feed, engine.parameters, partial(look, passes), self._team)
         names = set(self.get_decay_parameter_names(self.model))
         self._stepper = Stepper(
             step, choices, course, [p for name, p in self.model.named_parameters() if name in names]
@@ -303,6 +331,8 @@ class MultiTaskTrainer(PublishingTrainer):
         self, eval_dataset: Any = None, ignore_keys: list[str] | None = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
         """`<prefix>_<task>_<metric>`, with `<prefix>_loss` and `<prefix>_score` averaging the primary tasks."""
+        if not isinstance(eval_dataset, str | None):
+            self._trusted.report_overlap(eval_dataset, "test" if metric_key_prefix == "test" else "validation")
         if self._stock_script:
             return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
         data = self._validation if eval_dataset is None else self._evaluation_set(eval_dataset, "eval_dataset")
@@ -318,6 +348,7 @@ class MultiTaskTrainer(PublishingTrainer):
         self, test_dataset: Any, ignore_keys: list[str] | None = None, metric_key_prefix: str = "test"
     ) -> PredictionOutput:
         """Logits and label ids as dictionaries by task, and the metrics of the tasks whose labels are there."""
+        self._trusted.report_overlap(test_dataset, "test")
         if self._stock_script:
             return super().predict(test_dataset, ignore_keys, metric_key_prefix)
         data = self._evaluation_set(test_dataset, "test_dataset", scored=False)

@@ -106,11 +106,13 @@ class _Split:
     def _unknown_labels(self) -> Iterator[Problem]:
         index = self.labels.index
         unknown = [label for label in self.labels.rows if label >= index.classes]
-        fate = "is not learned from" if self.name in _LEARNED_FROM else "counts as a miss"
+        strict = self.name == "trusted"
+        fate = "cannot be trusted" if strict else "is not learned from" if self.name in _LEARNED_FROM else "counts as a miss"
         for label in unknown[:_LISTED]:
             yield self._of_task(
                 f"{index.names[label]!r:.80} is no training label, and {fate}. Correct it, or add training rows.",
                 np.unique(self.labels.rows[label]),
+                is_error=strict,
             )
         if rest := unknown[_LISTED:]:
             rows = np.unique(np.concatenate([self.labels.rows[label] for label in rest]))
@@ -126,8 +128,9 @@ class _Split:
             _, firsts, groups = np.unique(keys[involved], return_index=True, return_inverse=True)
             yield self._of_task(
                 f"{len(firsts):,} duplicate {'text has' if len(firsts) == 1 else 'texts have'} conflicting labels. "
-                "Correct the wrong ones, unless the disagreement is real.",
+                f"Correct the wrong ones{'' if self.name == 'trusted' else ', unless the disagreement is real'}.",
                 rows[np.argsort(rows[firsts][groups], kind="stable")],  # a text's rows stand together
+                is_error=self.name == "trusted",
             )
 
     def _strays(self) -> Iterator[Problem]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import UserError
-from . import check, compare, evaluate, export, group, predict, push, report, similarity, train
+from . import audit, check, compare, evaluate, export, group, predict, push, report, similarity, train
 from .recipes import add_recipe_arguments
 from .settings import accept_settings
 
@@ -18,6 +18,7 @@ COMMANDS = {
     "predict": predict,
     "export": export,
     "push": push,
+    "audit": audit,
     "compare": compare,
     "group": group,
     "similarity": similarity,
@@ -38,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, module in COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
-        if module.add_arguments is add_recipe_arguments or module in (compare, group, similarity):
+        if module.add_arguments is add_recipe_arguments or module in (audit, compare, group, similarity):
             accept_settings(command, argv)
     args = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):

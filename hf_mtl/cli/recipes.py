@@ -14,7 +14,7 @@ _FILE_FLAGS = {
     "test": "data to score once, at the end",
     "trusted": "a few checked rows of a task whose training labels are noisy",
 }
-_TASK_FLAGS = {
+TASK_FLAGS = {
     "text": "the column of texts or words",
     "text_pair": "the column of second texts",
     "label": "the column of labels",
@@ -33,7 +33,7 @@ def add_recipe_arguments(parser: argparse.ArgumentParser, *, required: bool = Tr
     for name, meaning in _FILE_FLAGS.items():
         files.add_argument(f"--{name}", nargs="+", action="extend", metavar="FILE", help=meaning)
     columns = parser.add_argument_group("with data files: how to read them (inferred if left out)")
-    for name, meaning in _TASK_FLAGS.items():
+    for name, meaning in TASK_FLAGS.items():
         columns.add_argument(f"--{name}", metavar="NAME", help=meaning)
     parser.add_argument_group(
         "settings",
@@ -51,7 +51,7 @@ def given_recipe(args: argparse.Namespace) -> "Recipe":
 def _recipe(args: argparse.Namespace) -> "Recipe":
     from ..recipe import Recipe
 
-    options = {name: getattr(args, name) for name in (*_FILE_FLAGS, *_TASK_FLAGS) if getattr(args, name) is not None}
+    options = {name: getattr(args, name) for name in (*_FILE_FLAGS, *TASK_FLAGS) if getattr(args, name) is not None}
     if not any(name == "quickstart" or name.lower().endswith((".yaml", ".yml")) for name in args.inputs):
         return Recipe.from_files(args.inputs, **options)
     if len(args.inputs) > 1:

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from .base import Labels, Lesson, NoiseMethod, Situation, StageName
 from .finish import trusted_and_stand_ins
-from .posterior import noisy_log_probabilities, normalised, soft, true_probabilities, unit_features
+from .posterior import noisy_log_probabilities, normalised, soft, true_probabilities, unit_features, with_trusted
 from .steering import Masking
 
 _MOST_TRUSTED_SHARE = 0.25  # of the teacher's rows; the student gets a fifth of the teacher's share
+_AMPLE_UNITS = 10  # trusted ones for each class
 
 
 @dataclass
@@ -46,7 +46,7 @@ def _teacher_lesson(situation: Situation) -> Lesson:
     labels, view = situation.labels, situation.look(features=True)
     features = unit_features(view)
     log_noisy = noisy_log_probabilities(view.logits, features, labels.noisy)
-    beliefs = _with_trusted(true_probabilities(log_noisy, features, labels), labels)
+    beliefs = with_trusted(true_probabilities(log_noisy, features, labels), labels)
     given = soft(labels.noisy, beliefs.shape[1])
     kept = (beliefs * given).sum(1)
     situation.memory.update(targets=beliefs, noise_rate=1 - kept.sum() / given.sum())
@@ -64,17 +64,14 @@ def _teacher_lesson(situation: Situation) -> Lesson:
 def _student_lesson(situation: Situation) -> Lesson:
     labels, memory = situation.labels, situation.memory
     teacher = situation.look().logits[: len(labels.noisy)].softmax(1)
-    memory["targets"] = _with_trusted(normalised((teacher + 1e-9) * memory["targets"].sqrt()), labels)
+    memory["targets"] = with_trusted(normalised((teacher + 1e-9) * memory["targets"].sqrt()), labels)
     return Lesson(_mixed(labels.training_rows, situation, _trusted_share(situation) / 5), memory["targets"])
 
 
-def _with_trusted(beliefs: Tensor, labels: Labels) -> Tensor:
-    repeated = torch.from_numpy(labels.repeats >= 0)
-    return torch.where(repeated[:, None], soft(labels.checked(), beliefs.shape[1]), beliefs)
-
-
 def _trusted_share(situation: Situation) -> float:
-    return min(_MOST_TRUSTED_SHARE, 2 * situation.memory["noise_rate"].item())
+    """With few trusted units a class, repeating them would favour the classes that chance gave more of them."""
+    coverage = (situation.labels.trusted >= 0).sum().item() / (_AMPLE_UNITS * situation.memory["targets"].shape[1])
+    return min(_MOST_TRUSTED_SHARE, 2 * situation.memory["noise_rate"].item()) * min(1.0, coverage)
 
 
 def _mixed(rows: np.ndarray, situation: Situation, share: float) -> np.ndarray:

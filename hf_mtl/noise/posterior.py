@@ -86,6 +86,12 @@ def true_probabilities(log_noisy: Tensor, features: Tensor, labels: Labels) -> T
     return found * (labels.noisy >= 0)[:, None]
 
 
+def with_trusted(beliefs: Tensor, labels: Labels) -> Tensor:
+    """Beliefs about the training units, with certainty wherever a trusted row repeats one."""
+    repeated = torch.from_numpy(labels.repeats >= 0)
+    return torch.where(repeated[:, None], soft(labels.checked(), beliefs.shape[1]), beliefs)
+
+
 def _fewest_moves(noisy: Tensor, true: Tensor, given: Tensor) -> Tensor:
     """Change as few labels as turn P(noisy label | text) into P(true class | text)."""
     stays = ((true / noisy.clamp(min=1e-9)).clamp(max=1) * given).sum(1, keepdim=True)

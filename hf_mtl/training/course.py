@@ -13,6 +13,7 @@ from ..data.feed import Feed, Layout, Source, deal
 from ..data.relabelling import Relabelled
 from ..data.streams import RowStream
 from ..gradients.shards import sharded_like, whole
+from ..gradients.team import Team
 from ..noise import Finish, Lesson, Masking, Projection, Situation, StageName, View
 from ..noise.posterior import soft
 from ..step.steering import Steer
@@ -59,11 +60,13 @@ class Course:
         feed: Feed,
         parameters: Sequence[nn.Parameter],
         look: Callable[..., View],
+        team: Team,
     ) -> None:
         self.stages = stages
         self.stage: Stage | None = None
         self._noisy = noisy
         self._feed = feed
+        self._team = team
         self._parameters = parameters
         self._situations = {own.task.name: Situation(own.labels, partial(look, own)) for own in noisy}
         self._lessons: dict[str, Lesson] = {}
@@ -78,14 +81,19 @@ class Course:
         if len(self.stages) > 1:
             logger.info("Steps %d to %d: %s.", step + 1, stage.steps.stop, stage.name.replace("_", " "))
         for own in self._noisy:
+            situation = self._situations[own.task.name]
             if stage.name != "finish":
-                self._teach(own, own.method.lesson(stage.name, self._situations[own.task.name]))
+                lesson = own.method.lesson(stage.name, situation)
             elif own.finish:
-                self._teach(own, own.finish.lesson(self._situations[own.task.name]))
+                lesson = own.finish.lesson(situation)
+            else:
+                continue
+            lesson, situation.memory = self._agreed((lesson, situation.memory))
+            self._teach(own, lesson)
         if stage.name == "main" and self._weights:
             self._move_weights(1.0)
         if stage.name == "finish":
-            self._kept_of_finish = self._finish_weight()
+            self._kept_of_finish = self._agreed(self._finish_weight())
         if stage.name == "warm_up" or self._kept_of_finish < 1:
             self._weights = [whole(parameter.detach()).to("cpu", copy=True) for parameter in self._parameters]
         return step > 0
@@ -115,6 +123,10 @@ class Course:
                 [batch] = deal(Source(own.rows, [own.task]), stream.take(size), layout)
                 steers[own.task.name] = Steer(method, batch)
         return steers
+
+    def _agreed(self, conclusion: Any) -> Any:
+        """The first rank's. Other processors may round a fit differently, and would then draw other rows."""
+        return self._team.gather(conclusion if self._team.rank == 0 else None)[0]
 
     def _teach(self, own: NoisyTask, lesson: Lesson) -> None:
         assert self.stage is not None

@@ -1,5 +1,6 @@
 """Pair each noisy task with its trusted rows and its noise method."""
 
+import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from ..errors import UserError
 from ..noise import Finish, Labels, NoiseMethod, noise_method, trusted_finish
 from ..tasks import Task
 
+logger = logging.getLogger("hf_mtl")
+
 
 @dataclass
 class NoisyTask:
@@ -25,8 +28,8 @@ class NoisyTask:
     rows: RowSource  # training rows, then trusted rows
     labels: Labels
     method: NoiseMethod
-    finish: Finish | None
-    finish_is_automatic: bool
+    finish: Finish | None = None
+    finish_is_automatic: bool = False
 
     def finish_steps(self, schedule: int) -> int:
         steps = self.finish.steps(self.labels) if self.finish else 0
@@ -62,6 +65,18 @@ def noisy_tasks(args: MultiTaskConfig, sources: Sequence[Source], trusted: Mappi
     return found
 
 
+def without_trusted_rows(source: Source, method: NoiseMethod) -> NoisyTask:
+    """A run's only task, for a method that needs no trusted rows."""
+    [task], rows = source.tasks, source.labelled_rows
+    targets, counts = _read(task, source)
+    labels = Labels(targets, targets[:0], counts, rows, rows[:0], np.full(len(targets), -1), _classes(task, targets))
+    return NoisyTask(task, 0, source.rows, labels, method)
+
+
+def _classes(task: Task, targets: Tensor) -> int | None:
+    return len(task.labels) if task.labels and task.spec.categorical and not targets.is_floating_point() else None
+
+
 def _labels(task: Task, training: Source, trusted: Source) -> Labels:
     known: dict[bytes, np.ndarray] = {}
     trusted_targets, trusted_counts = _read(task, trusted)
@@ -79,6 +94,8 @@ def _labels(task: Task, training: Source, trusted: Source) -> Labels:
     for key, first, count in zip(keys, starts(counts), counts, strict=True):
         if key in known:
             repeats[first : first + count] = known[key]
+    if (repeats >= 0).all():
+        logger.warning("%s: every training row is among the trusted rows. Keep only those you checked.", task.name)
     return Labels(
         noisy=targets,
         trusted=trusted_targets,
@@ -86,7 +103,7 @@ def _labels(task: Task, training: Source, trusted: Source) -> Labels:
         training_rows=training.labelled_rows,
         trusted_rows=len(counts) + trusted.labelled_rows,
         repeats=repeats,
-        classes=len(task.labels) if task.labels and task.spec.categorical and not targets.is_floating_point() else None,
+        classes=_classes(task, targets),
     )
 
 

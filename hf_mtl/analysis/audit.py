@@ -1,0 +1,200 @@
+"""Rank a data set's rows by how likely their labels are to be wrong."""
+
+import copy
+import dataclasses
+import math
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from datasets import Dataset
+from transformers import PrinterCallback, TrainingArguments
+from transformers.trainer_utils import IntervalStrategy, SaveStrategy
+
+from ..checks import check_data, enforce
+from ..config import MultiTaskConfig
+from ..data.reading import as_dataset
+from ..data.writing import write_table
+from ..errors import UserError
+from ..modeling.loading import saved_model
+from ..noise import Labels, Lesson, NoiseMethod, Situation, StageName, View
+from ..noise.suspicion import Verdict, judge_classes, judge_label_sets, judge_numbers
+from ..places import source_name
+from ..recipe import DEFAULT_MODEL
+from ..reporting.saving import write_json
+from ..tasks import Task
+from ..trainer import MultiTaskTrainer
+from ..training.looking import look
+from ..training.noisy_tasks import NoisyTask, without_trusted_rows
+from ..training.task_data import declared_tasks, resolved_tasks
+
+ADDED_COLUMNS = ("row", "suggested_label", "suspicion")
+_JUDGES = {
+    "classification": judge_classes,
+    "token_classification": judge_classes,
+    "multi_label": judge_label_sets,
+    "regression": judge_numbers,
+}
+_LISTED_CONFUSIONS = 20
+
+
+@dataclass
+class Audit:
+    """`rows` holds `row`, the input's columns, `suggested_label` and `suspicion`, worst first."""
+
+    task: Task
+    rows: Dataset
+    noise_rate: float  # the estimated share of wrong labels: of words for token tags, otherwise of rows
+    confusions: list[dict[str, Any]]  # `given`, `suggested` and an estimated `count`, commonest first
+    trusted_rows: int
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "task": self.task.name,
+            "kind": self.task.spec.name,
+            "rows": len(self.rows),
+            "trusted_rows": self.trusted_rows,
+            "noise_rate": self.noise_rate,
+            "confusions": self.confusions,
+        }
+
+    def save(self, path: str | Path, *, inputs: Sequence[str | Path] = ()) -> None:
+        """Write the rows as CSV, TSV or JSON Lines, never over one of `inputs`, and the summary beside them."""
+        write_table(path, self.rows.iter(4096), inputs=inputs)
+        write_json(summary_path(path), self.summary())
+
+
+def summary_path(output: str | Path) -> Path:
+    return Path(f"{output}.summary.json")
+
+
+def audit(
+    data: Any,
+    model: Any = DEFAULT_MODEL,
+    *,
+    trusted: Any = None,
+    task: Task | None = None,
+    args: TrainingArguments | None = None,
+    processing_class: Any = None,
+) -> Audit:
+    """Train `model` on the labels as they are, for half of the schedule in `args`, and judge each of them.
+
+    `data` and `trusted` are datasets, data frames, lists of dictionaries or paths. Nothing is written.
+    Under a launcher the ranks share the work, and each gets the whole result.
+    """
+    dataset, checked = as_dataset(data), None if trusted is None else as_dataset(trusted)
+    for column in (column for column in ADDED_COLUMNS if column in dataset.column_names):
+        raise UserError(f"{source_name(dataset)} already has a column {column!r}, which the audit adds. Rename it.")
+    model = saved_model(model, [task] if task else ())
+    declared = declared_tasks([task or Task("task")], None, getattr(model, "tasks", ()))
+    [task] = resolved_tasks(declared, {declared[0].name: dataset}, {})
+    if task.spec.name not in _JUDGES:
+        raise task.error(f"labels of kind {task.spec.name!r} cannot be audited, only {', '.join(_JUDGES)}.")
+    enforce([problem for problem in check_data([task], {task.name: dataset}) if problem.is_error])
+    with tempfile.TemporaryDirectory() as scratch:
+        alone = dataclasses.replace(task, role="primary", weight=1.0, noise_method=None)
+        trainer = _Auditor(
+            model, _brief(args, scratch), None, dataset, None, processing_class, tasks=[alone], trusted_dataset=checked
+        )
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+    labels = trainer.audited.labels
+    return _report(task, dataset, labels, judge(task, trainer.view, labels))
+
+
+def judge(task: Task, view: View, labels: Labels) -> Verdict:
+    """The one place where kinds differ."""
+    return _JUDGES[task.spec.name](view, labels)
+
+
+def _brief(args: TrainingArguments | None, folder: str) -> MultiTaskConfig:
+    """The user's settings, without anything that evaluates, saves or publishes."""
+    config = copy.copy(MultiTaskConfig.of(args) if args else MultiTaskConfig(folder))
+    config.output_dir, config.report_to, config.resume_from_checkpoint = folder, [], None
+    config.eval_strategy, config.save_strategy = IntervalStrategy.NO, SaveStrategy.NO
+    config.push_to_hub = config.load_best_model_at_end = config.eval_on_start = False
+    config.noise_method, config.trusted_finish, config.trusted_holdout = "none", "none", 0.0
+    return config
+
+
+class _AsGiven(NoiseMethod):
+    """Half the schedule on uncorrected labels: the model learns what is usual, and not yet the exceptions."""
+
+    def stages(self, steps: int, labels: Labels) -> dict[StageName, int]:
+        return {"main": math.ceil(steps / 2)}
+
+    def lesson(self, stage: StageName, situation: Situation) -> Lesson:
+        return Lesson(situation.labels.training_rows, situation.labels.noisy)
+
+
+class _Auditor(MultiTaskTrainer):
+    """Keeps its view of all rows when training ends."""
+
+    view: View
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        own = self._noisy[0] if self._noisy else without_trusted_rows(self._sources[0], _AsGiven())
+        self.audited: NoisyTask = dataclasses.replace(own, method=_AsGiven())
+        self._noisy = [self.audited]
+
+    def _begin(self) -> None:
+        super()._begin()
+        assert self._stepper is not None
+        self._passes = self._stepper.step.passes
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().train(*args, **kwargs)
+        self.view = look(self._passes, self.audited, features=True)
+        return output
+
+
+def _report(task: Task, dataset: Dataset, labels: Labels, verdict: Verdict) -> Audit:
+    labelled = task.spec.unit_weights(task, labels.noisy) > 0
+    owners = torch.from_numpy(labels.unit_rows[: len(labelled)])[labelled]
+    worst = torch.full((len(dataset),), -1.0).scatter_reduce(0, owners, verdict.suspicion[labelled].clamp(0, 1), "amax")
+    suggested, _ = task.spec.decode(task, verdict.logits, labels.unit_counts[: len(dataset)].tolist())
+    order, scores = np.argsort(-worst.numpy(), kind="stable"), worst.tolist()
+    table = dataset.with_format("arrow")[:].replace_schema_metadata()
+    for column, feature in dataset.features.items():  # names read better than indices, and go back in as they are
+        if names := getattr(feature, "names", None):
+            cells = [None if cell is None or cell < 0 else names[cell] for cell in table[column].to_pylist()]
+            table = table.set_column(table.column_names.index(column), column, [cells])
+    table = table.add_column(0, "row", [np.arange(len(dataset))])
+    table = table.append_column(
+        "suggested_label", [[own if v >= 0 else None for own, v in zip(suggested, scores, strict=True)]]
+    )
+    table = table.append_column("suspicion", [[round(v, 6) if v >= 0 else None for v in scores]])
+    counts: Counter[tuple[str | None, str | None]] = Counter()
+    for given, other, weight in _disputes(task, labels, verdict, labelled):
+        counts[given, other] += weight  # type: ignore[assignment]
+    confusions = [
+        {"given": given, "suggested": other, "count": round(count)}
+        for (given, other), count in counts.most_common(_LISTED_CONFUSIONS)
+        if round(count)
+    ]
+    rate = verdict.wrong[labelled].mean().clamp(0, 1).item()
+    return Audit(task, Dataset(table.take(order)), rate, confusions, len(labels.trusted_rows))
+
+
+def _disputes(
+    task: Task, labels: Labels, verdict: Verdict, labelled: torch.Tensor
+) -> Iterator[tuple[str | None, str | None, float]]:
+    """Each doubted unit's given label, its likeliest other one, and its weight. None stands for an absent label."""
+    doubted = labelled & (verdict.wrong > 0)
+    if not task.labels:
+        return
+    given, logits, names = labels.noisy[doubted], verdict.logits[doubted], task.labels
+    if labels.classes:
+        others = logits.scatter(1, given[:, None], -math.inf).argmax(1)
+        for own, other, weight in zip(given.tolist(), others.tolist(), verdict.wrong[doubted].tolist(), strict=True):
+            yield names[own], names[other], weight
+    else:
+        errors = given - logits.sigmoid()
+        for row, label in enumerate(errors.abs().argmax(1).tolist()):
+            yield (names[label], None, 1.0) if errors[row, label] > 0 else (None, names[label], 1.0)

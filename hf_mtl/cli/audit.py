@@ -1,0 +1,67 @@
+"""Rank a file's rows by how likely their label is wrong."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from .console import library_messages
+from .recipes import TASK_FLAGS
+from .settings import given_settings
+
+if TYPE_CHECKING:
+    from ..analysis.audit import Audit
+
+_SHOWN_CONFUSIONS = 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, help="the labelled data")
+    parser.add_argument("--trusted", type=Path, metavar="FILE", help="rows whose labels you have checked")
+    parser.add_argument("--output", type=Path, required=True, help="a .csv, .tsv or .jsonl file to write")
+    parser.add_argument("--overwrite", action="store_true", help="replace the output file if it exists")
+    columns = parser.add_argument_group("how to read the file (inferred if left out)")
+    for name, meaning in TASK_FLAGS.items():
+        columns.add_argument(f"--{name}", metavar="NAME", help=meaning)
+    parser.add_argument_group(
+        "settings",
+        "--model_name_or_path and the fields of TrainingArguments, as you would give them to `train`. "
+        "The audit trains for half of that schedule.",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    from ..data.writing import check_output
+    from ..errors import UserError
+    from ..recipe import Recipe
+
+    inputs = [args.file, *filter(None, [args.trusted])]
+    check_output(args.output, inputs)
+    if args.output.exists() and not args.overwrite:
+        raise UserError(f"{args.output} exists, and may hold your corrections. Name another, or pass --overwrite.")
+    fields = {name: getattr(args, name) for name in TASK_FLAGS if getattr(args, name) is not None}
+    recipe = Recipe.from_files([args.file], trusted=inputs[1:], **fields)
+    recipe = recipe.override(**given_settings(args) | {"output_dir": str(args.output.parent)})
+    with library_messages():
+        from ..analysis.audit import audit, summary_path
+        from ..tasks import Task
+
+        config = recipe.build_config()
+        found = audit(
+            args.file, recipe.model_name_or_path, trusted=args.trusted, task=Task(**recipe.tasks[0]), args=config
+        )
+    if config.process_index == 0:
+        found.save(args.output, inputs=inputs)
+        print(describe(found))
+        print(f"Wrote {len(found.rows):,} rows to {args.output}, worst first, and {summary_path(args.output)}.")
+        print(f"Correct {found.task.label!r} in the top rows, delete the rest, and pass the file to --trusted.")
+
+
+def describe(found: "Audit") -> str:
+    lines = [f"Estimated noise rate: {found.noise_rate:.1%} of the {'tags' if found.task.spec.per_word else 'rows'}."]
+    if not found.trusted_rows:
+        lines.append("Without trusted rows, mistakes that are made consistently go uncounted.")
+    if found.confusions:
+        lines.append("Commonest confusions (given -> suggested):")
+    for own in found.confusions[:_SHOWN_CONFUSIONS]:
+        lines.append(f"  {own['count']:>7,}  {own['given'] or '(absent)'} -> {own['suggested'] or '(absent)'}")
+    return "\n".join(lines)

@@ -1,0 +1,102 @@
+"""How likely each unit's label is to be wrong, and what it should be instead."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .base import Labels, View
+from .posterior import (
+    left_out_ridge,
+    noisy_log_probabilities,
+    normalised,
+    soft,
+    true_probabilities,
+    unit_features,
+    with_trusted,
+)
+
+_MEDIAN_DEVIATIONS = 0.6745  # a normal variable's median absolute deviation
+
+
+@dataclass
+class Verdict:
+    """On the training units. What is said of a blank one means nothing."""
+
+    suspicion: Tensor  # from 0 to 1
+    logits: Tensor  # which the task's kind decodes into the suggested labels
+    wrong: Tensor  # adds up to the estimated number of wrong labels
+
+
+def judge_classes(view: View, labels: Labels) -> Verdict:
+    """Trusted rows, if there are any, add a second opinion of equal weight."""
+    features, units = unit_features(view), len(labels.noisy)
+    log_noisy = noisy_log_probabilities(view.logits, features, labels.noisy)
+    given = soft(labels.noisy, log_noisy.shape[1])
+    scores = (view.logits + log_noisy)[:units] / 2
+    beliefs, suggested = _unaided(scores, given), scores.softmax(1)
+    if len(labels.trusted_rows):
+        informed = with_trusted(true_probabilities(log_noisy, features, labels), labels)
+        beliefs, suggested = (with_trusted((own + informed) / 2, labels) for own in (beliefs, suggested))
+        wrong = 1 - (informed * given).sum(1)
+    else:
+        wrong = confidently_other(log_noisy[:units].exp(), given)
+    return Verdict(1 - (beliefs * given).sum(1), suggested.clamp(min=1e-30).log(), wrong)
+
+
+def _unaided(scores: Tensor, given: Tensor) -> Tensor:
+    """One round of label correction, with the given labels' frequencies taken out since noise may have made them."""
+    classes = scores.shape[1]
+    if classes == 2:
+        return scores.softmax(1)
+    probabilities = (scores - (given.sum(0) + 1).log()).softmax(1)
+    confusion = normalised(probabilities.T @ given + torch.eye(classes) + 1 / classes)
+    return normalised(probabilities * (given @ confusion.T))
+
+
+def confidently_other(probabilities: Tensor, given: Tensor) -> Tensor:
+    """Confident learning's count (Northcutt, Jiang and Chuang 2021), as a weight for each unit.
+
+    A unit is placed in its likeliest class among those whose probability reaches that class's own mean. Those
+    placed elsewhere stand in for the ones of their label that are placed nowhere.
+    """
+    sizes = given.sum(0)
+    reached = (probabilities >= (probabilities * given).sum(0) / sizes.clamp(min=1)) & (sizes > 0)
+    placed = reached.any(1).float()
+    elsewhere = placed * (given.gather(1, (probabilities * reached).argmax(1, keepdim=True))[:, 0] == 0)
+    return elsewhere * (given @ (sizes / (placed @ given).clamp(min=1)))
+
+
+def judge_label_sets(view: View, labels: Labels) -> Verdict:
+    """A row is as suspect as the label, present or absent, that the model disputes most."""
+    expected = _expected(view.logits.sigmoid(), view, labels).clamp(1e-6, 1 - 1e-6)
+    suspicion = (expected - labels.noisy).abs().amax(1)
+    return Verdict(suspicion, expected.logit(), (suspicion > 0.9).float().add(_overruled(labels)).clamp(max=1))
+
+
+def judge_numbers(view: View, labels: Labels) -> Verdict:
+    """Suspicion reaches a half three robust standard deviations from the expected value."""
+    expected = _expected(view.logits, view, labels)
+    distances = (expected - labels.noisy)[:, 0].abs()
+    unchecked = distances[labels.repeats < 0] if (labels.repeats < 0).any() else distances
+    limit = 3 * unchecked.nanmedian().nan_to_num().clamp(min=1e-12) / _MEDIAN_DEVIATIONS
+    suspicion = torch.maximum(1 - 1 / (1 + (distances / limit).square()), _overruled(labels))
+    return Verdict(suspicion, expected, (suspicion > 0.5).float())
+
+
+def _expected(outputs: Tensor, view: View, labels: Labels) -> Tensor:
+    """The training units' targets by the model and a left-out ridge, moved towards what the trusted units show."""
+    features, units = unit_features(view), len(labels.noisy)
+    labelled = (~labels.noisy[:, 0].isnan()).nonzero()[:, 0]
+    given = labels.noisy[labelled]
+    expected = (outputs + given.mean(0) + left_out_ridge(features, given, labelled)) / 2
+    if len(known := (~labels.trusted[:, 0].isnan()).nonzero()[:, 0]):
+        residuals = labels.trusted[known] - expected[units + known]
+        expected += left_out_ridge(features, residuals, units + known)
+    return torch.where(torch.from_numpy(labels.repeats >= 0)[:, None], labels.checked(), expected[:units])
+
+
+def _overruled(labels: Labels) -> Tensor:
+    """1 where a trusted row gives the unit another target."""
+    return torch.from_numpy(~np.isclose(labels.checked(), labels.noisy, equal_nan=True).all(1)).float()
