@@ -1,7 +1,13 @@
+import gc
+
 import pytest
 
 from benchmarks import shared_data
 from tests import toys
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each `train` begins by searching all imported modules for garbage
 
 
 @pytest.fixture(scope="session")

@@ -149,7 +149,9 @@ class OnePassEngine(LoopEngine):
     def _mark(self, rows: np.ndarray) -> None:
         self._rows = rows
 
-    def _tapped(self, rule: Rule, inputs: Tensor) -> Tensor:
+    def _tapped(self, rule: Rule, inputs: Tensor, *others: Any, **named: Any) -> Tensor:
+        if others or named:
+            raise Unsplittable(f"a {type(rule.layer).__name__} takes more than one input")
         return _Tap.apply(rule.forward(inputs), inputs.detach(), self._anchor, partial(self._record, rule, self._rows))
 
     def _record(self, rule: Rule, rows: np.ndarray, inputs: Tensor, gradient: Tensor) -> None:

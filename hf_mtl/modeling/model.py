@@ -127,11 +127,6 @@ class MultiTaskModel(nn.Module):
     def device(self) -> torch.device:
         return self.backbone.device
 
-    @property
-    def _no_split_modules(self) -> list[str]:
-        """The layers that FSDP shards one by one. It would shard BERT's embeddings twice."""
-        return [name for name in self.backbone._no_split_modules or () if "Embedding" not in name]
-
     def get_input_embeddings(self) -> nn.Module:
         return self.backbone.get_input_embeddings()
 

@@ -44,7 +44,7 @@ class Step:
         self.scaling = scaling
         self.store = passes.new_store()
         self._steering = Steering(passes)
-        self._keep_apart = keep_apart
+        self.keep_apart = keep_apart
 
     def run(
         self, plan: Mapping[str, int], number: int, loss_scale: float, steers: Mapping[str, Steer], elapsed: float = 0.0
@@ -64,7 +64,7 @@ class Step:
         if (
             exact_gram
             or steers
-            or self._keep_apart
+            or self.keep_apart
             or (self.scaling.needs_losses(tasks.names) and not self.method.shared_encoder)
         ):
             self._apart(result, tasks, {name: steer for name, steer in steers.items() if name in result.units})

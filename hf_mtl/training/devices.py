@@ -13,6 +13,7 @@ from transformers import Trainer, TrainingArguments
 
 from ..errors import UserError
 from ..gradients.team import Team
+from ..modeling.model import MultiTaskModel
 
 logger = logging.getLogger("hf_mtl")
 
@@ -82,6 +83,9 @@ class DeviceTrainer(Trainer):
         if training and not self.is_fsdp_enabled:
             # Prepared in this way, the model is never wrapped in DDP, whose buckets would hold one more gradient.
             self.accelerator.prepare_model(model, evaluation_mode=True)
+            if isinstance(model, MultiTaskModel):
+                # Steps turn autocast on themselves. The probe for the one-pass path needs it off.
+                self.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
         return super()._wrap_model(model, training, dataloader)
 
     def _on_any_rank(self, condition: bool) -> bool:

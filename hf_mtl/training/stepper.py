@@ -41,6 +41,8 @@ class Stepper:
         plan |= dict.fromkeys(required, 1)
         self._as_drawn = not required
         steers = self.course.steers(number, list(plan))
+        # One gradient for all tasks cannot show which is to blame.
+        self.step.keep_apart |= self._skips_in_a_row == _MOST_SKIPS_IN_A_ROW - 1
         self.result = result = self.step.run(plan, number, loss_scale or 1.0, steers, self._elapsed(number))
         self.journal.add(result)
         self._count_skips(result)
