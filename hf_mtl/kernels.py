@@ -54,7 +54,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return functional.linear(inputs, weight, bias)
 
 
-def constant_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
+def constant_linear(layer: Any, inputs: Tensor) -> Tensor:
     """`layer(inputs)`, differentiable in the inputs only."""
     return linear(inputs, layer.weight.detach(), None if layer.bias is None else layer.bias.detach())
 
