@@ -73,7 +73,7 @@ def compare(
         for variant, models in serving.items()
     }
     winner = max(ranks, key=lambda variant: ranks[variant])
-    content = {
+    content: dict[str, Any] = {
         "seeds": numbers,
         "confidence": CONFIDENCE,
         "training_rows": round(budget),
@@ -88,9 +88,13 @@ def compare(
         "output_dir": str(trials.folder),
     }
     for variant, own in recipes.items():
-        changed = {key: value for key, value in own.settings.items() if trials.recipe.settings.get(key) != value}
-        content["variants"][variant]["settings"] = changed  # type: ignore[index]
+        changed = {key: value for key, value in _settings(own).items() if _settings(trials.recipe).get(key) != value}
+        content["variants"][variant]["settings"] = changed
     return write_json(trials.folder / "comparison.json", content)
+
+
+def _settings(recipe: Recipe) -> dict[str, Any]:
+    return {"model_name_or_path": recipe.model_name_or_path, "peft_config": recipe.peft_config, **recipe.settings}
 
 
 def _usual_variants(trials: Trials) -> dict[str, dict[str, Any]]:
@@ -191,8 +195,7 @@ def _task_results(
 def _notes(trials: Trials, names: Sequence[str], seeds: int) -> list[str]:
     notes = []
     if len(trials.primaries) < len(trials.tasks):
-        notes.append("Each primary was also trained alone with the auxiliaries' rows added to its budget, and kept the "
-                     "length that validated better.")  # fmt: skip
+        notes.append("Each primary also ran alone with the auxiliaries' budget added; the better on validation counts.")
     if untested := [name for name in names if name not in trials.data["test"]]:
         notes.append(f"Scored on validation for lack of test data, which flatters the winner: {', '.join(untested)}.")
     if trials.data["trusted"]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterable, Sequence
 from itertools import combinations
 from pathlib import Path
@@ -94,7 +95,7 @@ def _from_table(
         primaries = [t["name"] for t in recipe.tasks if t.get("role") != "auxiliary" and t.get("weight", 1)]
         served = primaries or served
     choice = _choose(networks, tasks, served, method, budget)
-    recipes = {n.name: _recipe_of(recipe, n) for n in choice.serving.values()} if recipe else {}
+    recipes = {n.name: _recipe_of(recipe, n) for n in choice.networks} if recipe else {}
     return _save(folder, choice, recipes, networks, {"method": method, "budget": budget, "measure": "loss"})
 
 
@@ -112,7 +113,7 @@ class _Search:
         self._trials = Trials(recipe)
         self._tasks, self._served = list(self._trials.tasks), self._trials.primaries
         self._measure = measure
-        self._finished: dict[tuple[str, str], Trial] = {}
+        self._finished: dict[tuple[str, float], Trial] = {}
 
     def run(self, method: str, budget: float, cheap_model: str | None, cheap_cost: float) -> dict[str, Any]:
         tasks, served = self._tasks, self._served
@@ -135,7 +136,7 @@ class _Search:
             choice = _choose(networks, tasks, served, method, budget)
         facts["search"] = _effort(self._finished.values())
 
-        winners = list({network.name: network for network in choice.serving.values()}.values())
+        winners = choice.networks
         recipes = {network.name: self._train(network, "chosen", 1.0) for network in winners}
         # Estimates chose the models. Now that they are trained, their own losses say which serves which task.
         choice.serving = choose_measured(winners, served, budget, "validation").serving
@@ -158,7 +159,7 @@ class _Search:
         """Fill in the network's losses."""
         trials = self._trials
         recipe = trials.lasting(_recipe_of(trials.recipe, network), share * trials.rows_of(network.tasks))
-        trial = self._finished[network.name, f"{share:g}"] = trials.run(f"{label} {network.name}", recipe)
+        trial = self._finished[network.name, share] = trials.run(f"{label} {network.name}", recipe)
         if share < 1:
             network.early = self._losses(trial, "validation")
         else:
@@ -180,7 +181,7 @@ class _Search:
         trials = self._trials
         exact = {} if first_order else {"bf16": False, "fp16": False}  # half precision would round a trial step away
         recipe = trials.lasting(trials.recipe.override(**PLAIN_SUM, **exact), trials.rows_of(self._tasks))
-        trial = self._finished["all", "probe"] = trials.run("all tasks", recipe, Affinities(first_order))
+        trial = self._finished["all tasks", 1.0] = trials.run("all tasks", recipe, Affinities(first_order))
         return np.array(trial.affinities)
 
 
@@ -195,8 +196,9 @@ def _save(
 ) -> dict[str, Any]:
     folder.mkdir(parents=True, exist_ok=True)
     serving, models = choice.serving, []
-    for number, network in enumerate({network.name: network for network in serving.values()}.values(), 1):
-        recipe = str(write_recipe(recipes[network.name], folder, f"group-{number}")) if recipes else None
+    for network in choice.networks:
+        stem = "-".join(["group", *re.findall(r"[\w.+-]+", network.name)])[:60]
+        recipe = str(write_recipe(recipes[network.name], folder, stem)) if recipes else None
         serves = [name for name in serving if serving[name].name == network.name]
         models.append(dataclasses.asdict(network) | {"serves": serves, "recipe": recipe})
     totals = {}
@@ -205,7 +207,7 @@ def _save(
         totals[f"{split}_total"] = sum(losses)
     content = {
         **facts,
-        "cost": sum(model["cost"] for model in models),
+        "cost": sum(network.cost for network in choice.networks),
         "serving": {name: network.name for name, network in serving.items()},
         "selection_total": choice.total,
         "gap": choice.gap,

@@ -41,6 +41,10 @@ class Choice:
     total: float
     gap: float
 
+    @property
+    def networks(self) -> list[Network]:
+        return list({network.name: network for network in self.serving.values()}.values())
+
 
 def read_networks(path: str | Path) -> list[Network]:
     """From JSON with a list of `networks`, or from a table with a row for each network and a column for each task."""

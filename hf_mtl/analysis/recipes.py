@@ -51,8 +51,9 @@ def as_yaml(recipe: Recipe) -> str:
     ]
     model = recipe.model_name_or_path
     content = {"model_name_or_path": _located(model) if os.path.isdir(model) else model, "tasks": tasks}
-    if recipe.validation_share is not None:
-        content["validation_share"] = recipe.validation_share
+    content |= {
+        key: value for key in ("validation_share", "peft_config") if (value := getattr(recipe, key)) is not None
+    }
     if recipe.peft_config is not None:
         content["peft_config"] = recipe.peft_config
     yaml, text = YAML(typ="safe", pure=True), io.StringIO()

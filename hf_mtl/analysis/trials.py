@@ -19,7 +19,9 @@ from transformers import PrinterCallback, ProgressCallback
 from .. import __version__
 from ..checks import enforce
 from ..errors import UserError
-from ..recipe import Recipe, prepare
+from ..recipe import Recipe
+from ..recipe.running import Prepared, prepare
+from ..reporting.logs import by_task
 from ..reporting.saving import write_whole
 from ..tasks import Task
 from ..trainer import MultiTaskTrainer
@@ -28,7 +30,8 @@ from .recipes import as_yaml
 
 logger = logging.getLogger("hf_mtl.trials")
 
-_PLANNED_STEPS = 2_000  # enough to know a sampler's shares
+_PLANNED_STEPS = 1_000  # enough to know a sampler's shares
+_PREFIXES = {"validation": "eval", "test": "test"}
 _NOT_FOR_TRIALS = {"resume_from_checkpoint": None, "push_to_hub": False, "report_to": "none", "disable_tqdm": True}
 
 
@@ -48,7 +51,7 @@ class Trials:
 
     def __init__(self, recipe: Recipe) -> None:
         as_yaml(recipe)
-        self._prepared = prepared = prepare(recipe)
+        prepared = prepare(recipe)
         enforce(prepared.problems)
         assert prepared.config is not None
         self.config, self.data = prepared.config, prepared.data
@@ -103,7 +106,7 @@ class Trials:
                 probe.attach(trainer)
             trainer.train()
             trainer.state.save_to_json(str(folder / "trainer_state.json"))
-            scores = {split: _scores(trainer, self.data[split]) for split in ("validation", "test")}
+            scores = {split: _scores(trainer, self.data[split], prefix) for split, prefix in _PREFIXES.items()}
         seconds = time.perf_counter() - start, time.process_time() - cpu_start
         trial = Trial(scores, trainer.state.global_step, *seconds, probe and probe.means().tolist())
         write_whole(folder / "recipe.yaml", as_yaml(recipe))
@@ -126,10 +129,8 @@ class Trials:
             config.save_strategy = type(config.save_strategy).NO
         tasks = self._tasks(recipe)
         data = {split: {t.name: own[t.name] for t in tasks if t.name in own} for split, own in self.data.items()}
-        model = recipe.model_name_or_path
-        trainer = dataclasses.replace(
-            self._prepared, model=model, config=config, tasks=tasks, data=data
-        ).build_trainer()
+        prepared = Prepared(recipe.model_name_or_path, [], config, tasks, data=data, peft_config=recipe.peft_config)
+        trainer = prepared.build_trainer()
         trainer.remove_callback(PrinterCallback)
         trainer.remove_callback(ProgressCallback)
         return trainer
@@ -142,6 +143,7 @@ class Trials:
             __version__,
             [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files] or str(model),
             sorted((key, value) for key, value in recipe.settings.items() if key != "output_dir"),
+            recipe.peft_config,
             tasks,
             [[self._digests.get(own.get(task.name)) for own in self.data.values()] for task in tasks],
             probe,
@@ -156,10 +158,10 @@ def _digest(dataset: Dataset) -> str:
     return digest.hexdigest()
 
 
-def _scores(trainer: MultiTaskTrainer, data: Mapping[str, Any]) -> dict[str, dict[str, float]]:
+def _scores(trainer: MultiTaskTrainer, data: Mapping[str, Any], prefix: str) -> dict[str, dict[str, float]]:
     """One task at a time, since the keys of a task `topic_fine` also begin like those of `topic`."""
     scores = {}
     for name in (task.name for task in trainer.tasks if task.name in data):
-        found, prefix = trainer.evaluate({name: data[name]}, metric_key_prefix="").items(), f"_{name}_"
-        scores[name] = {key.removeprefix(prefix): value for key, value in found if key.startswith(prefix)}
+        found = trainer.evaluate({name: data[name]}, metric_key_prefix=prefix)
+        scores[name] = by_task(found, [name], f"{prefix}_")[name]
     return scores

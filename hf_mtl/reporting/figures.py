@@ -35,6 +35,7 @@ _STYLE = {
     "axes.spines.right": False,
     "legend.frameon": False,
     "figure.constrained_layout.use": True,
+    "figure.constrained_layout.hspace": 0.08,
 }
 
 
@@ -82,7 +83,8 @@ def _plot(axes: Axes, curve: Curve, colour: int) -> Any:
 def curve_panels(panels: Mapping[str, Mapping[str, Curve]]) -> Figure:
     """A panel for each task, with curves that share one legend."""
     figure, grid = _panels(panels, 2.2)
-    kinds, lines = list(dict.fromkeys(kind for curves in panels.values() for kind in curves)), {}
+    kinds = list(dict.fromkeys(kind for curves in panels.values() for kind in curves))
+    lines: dict[str, Any] = {}
     for axes, curves in zip(grid, panels.values(), strict=True):
         lines |= {kind: _plot(axes, curve, kinds.index(kind)) for kind, curve in curves.items()}
         _over_steps(axes)
@@ -108,7 +110,7 @@ def task_curves(curves: Mapping[str, Curve], tasks: Sequence[str], *, stacked: b
         drawn = [_plot(axes, curve, tasks.index(name)) for name, curve in curves.items()]
         axes.set_ylim(bottom=min(0, axes.get_ylim()[0]), top=1.05 * axes.get_ylim()[1])
     _over_steps(axes)
-    figure.legend(drawn, _labels(curves), loc="outside right upper")
+    figure.legend(drawn, _labels(curves), reverse=stacked, loc="outside right upper")
     return figure
 
 

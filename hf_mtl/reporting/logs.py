@@ -1,7 +1,7 @@
 """Read what a run has logged."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,10 +34,11 @@ class RunLog:
                 means[row, column] = means[column, row] = np.mean(list(curve.values()))
         return means
 
-    def by_task(self, values: Mapping[str, Any], prefix: str) -> dict[str, dict[str, Any]]:
-        """From `<prefix>_<task>_<metric>`. The keys of a task `topic_fine` also begin like those of `topic`."""
-        found: dict[str, dict[str, Any]] = {task: {} for task in self.tasks}
-        for key, value in values.items():
-            if task := max((task for task in self.tasks if key.startswith(f"{prefix}_{task}_")), key=len, default=None):
-                found[task][key.removeprefix(f"{prefix}_{task}_")] = value
-        return {task: own for task, own in found.items() if own}
+
+def by_task(values: Mapping[str, Any], tasks: Sequence[str], prefix: str = "") -> dict[str, dict[str, Any]]:
+    """From `<prefix><task>_<metric>`. The keys of a task `topic_fine` also begin like those of `topic`."""
+    found: dict[str, dict[str, Any]] = {}
+    for key, value in values.items():
+        if task := max((task for task in tasks if key.startswith(f"{prefix}{task}_")), key=len, default=None):
+            found.setdefault(task, {})[key.removeprefix(f"{prefix}{task}_")] = value
+    return found

@@ -12,10 +12,12 @@ from ..data.writing import check_folder
 from ..errors import UserError
 from ..training.run_folder import complete_checkpoints
 from .saving import write_whole
-from .sections import Section, comparison_sections, grouping_sections, run_sections
+from .sections import Section, audit_sections, comparison_sections, grouping_sections, run_sections
 
 _SIGNATURE = b'<meta name="generator" content="hf-mtl report">'
 _STATE = "trainer_state.json"
+_AUDIT = ".summary.json"  # after the name of its file of suspects
+_SUSPECTS = 20
 
 
 def report(run: str | Path, output: str | Path | None = None) -> Path:
@@ -34,8 +36,8 @@ def report(run: str | Path, output: str | Path | None = None) -> Path:
         ) from error
     if not sections:
         raise UserError(
-            f"{folder} holds no {_STATE}, comparison.json or grouping.json. Name the output_dir of train, compare or "
-            "group. In Python, call trainer.save_state() first."
+            f"{folder} holds no {_STATE}, comparison.json, grouping.json or audit. Name the output_dir of train, "
+            "compare or group. In Python, call trainer.save_state() first."
         )
     check_folder(page.parent)
     page.parent.mkdir(parents=True, exist_ok=True)
@@ -54,6 +56,12 @@ def _sections(folder: Path) -> Iterator[Section]:
     if state := _read(saved / _STATE):
         files = ("all_results.json", "training_args.json", "hf_mtl.json")
         yield from run_sections(state, *(_read(saved / name) for name in files))
+    for path in sorted(folder.glob(f"?*{_AUDIT}")):
+        if "confusions" in (summary := _read(path)):
+            from ..data.reading import read_batches
+
+            rows = path.with_name(path.name.removesuffix(_AUDIT))
+            yield from audit_sections(rows.name, summary, next(read_batches(rows, _SUSPECTS)) if rows.exists() else {})
 
 
 def _read(path: Path) -> dict[str, Any]:

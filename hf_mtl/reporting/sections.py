@@ -1,4 +1,4 @@
-"""What the page says about a run, a comparison and a grouping."""
+"""What the page says about a run, a comparison, a grouping and an audit."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from . import figures
-from .logs import RunLog
+from .logs import RunLog, by_task
 from .summaries import Table, comparison_summary, grouping_summary, number
 
 Saved = Mapping[str, Any]
@@ -23,6 +23,7 @@ _SETTINGS = (
     "seed",
 )
 _MOST_NETWORKS = 100
+_LONGEST_CELL = 300
 
 
 @dataclass
@@ -33,17 +34,20 @@ class Section:
 
 def run_sections(state: Saved, results: Saved, settings: Saved, manifest: Saved) -> Iterator[Section]:
     log = RunLog(state["log_history"], (task["name"] for task in manifest.get("tasks", ())))
-    facts = [f"{state['global_step']:,} steps", *(f"{key} {settings[key]}" for key in _SETTINGS if key in settings)]
+    facts = [
+        f"{state['global_step']:,} steps",
+        *(f"{key} {_setting(settings[key])}" for key in _SETTINGS if key in settings),
+    ]
     latest = {key: curve[max(curve)] for key, curve in log.plain.items()}
     yield Section("Run", [" · ".join(facts), _scores(log, {**latest, **results})])
     if not log.plain["loss"]:
         yield Section("Curves", ["The run logged no training steps. Set logging_steps below its length."])
         return
-    evaluated = log.by_task(log.plain, "eval")
+    evaluated = by_task(log.plain, log.tasks, "eval_")
     panels = {
-        task: {"training": log.curves["loss"].get(task), "validation": evaluated.get(task, {}).get("loss")}
+        task: {"training": log.curves["loss"].get(task, {}), "validation": evaluated.get(task, {}).get("loss", {})}
         for task in log.tasks
-    } or {"loss": {"training": log.plain["loss"], "validation": log.plain.get("eval_loss")}}
+    } or {"loss": {"training": log.plain["loss"], "validation": log.plain["eval_loss"]}}
     panels = {task: {kind: curve for kind, curve in own.items() if curve} for task, own in panels.items()}
     yield Section("Losses", [figures.curve_panels(panels)])
     metrics = {
@@ -62,8 +66,15 @@ def run_sections(state: Saved, results: Saved, settings: Saved, manifest: Saved)
             yield Section(title, [meaning, figures.task_curves(log.curves[figure], log.tasks)])
 
 
+def _setting(value: Any) -> str:
+    """As a recipe would have it."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key}: {_setting(own)}" for key, own in value.items()) + "}"
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
 def _scores(log: RunLog, results: Saved) -> Table | str:
-    splits = [log.by_task(results, prefix) for prefix in ("eval", "test")]
+    splits = [by_task(results, log.tasks, prefix) for prefix in ("eval_", "test_")]
     rows = [
         [task, metric, *(number(split.get(task, {}).get(metric)) for split in splits)]
         for task in log.tasks
@@ -96,7 +107,7 @@ def comparison_sections(comparison: Saved) -> Iterator[Section]:
     plot = figures.differences(comparison["tasks"])
     yield Section(f"Differences from {comparison['baseline']}", [plot, verdicts])
     changes = [
-        [name, ", ".join(f"{key}: {value}" for key, value in variant["settings"].items())]
+        [name, ", ".join(f"{key}: {_setting(value)}" for key, value in variant["settings"].items())]
         for name, variant in comparison["variants"].items()
         if variant.get("settings")
     ]
@@ -118,5 +129,24 @@ def grouping_sections(grouping: Saved) -> Iterator[Section]:
         for network in grouping["networks"]
         if network[split]
     ]
-    meaning = f"The {split} figures of {min(len(rows), _MOST_NETWORKS)} of {len(rows)} networks. Lower is better."
+    meaning = f"On validation{', after a brief training' * (split == 'early')}. Lower is better."
+    meaning += f" The first {_MOST_NETWORKS} of {len(rows):,} are listed." * (len(rows) > _MOST_NETWORKS)
     yield Section("Measured networks", [meaning, Table(["network", "cost", *tasks], rows[:_MOST_NETWORKS])])
+
+
+def audit_sections(name: str, summary: Saved, suspects: Mapping[str, Sequence[Any]]) -> Iterator[Section]:
+    """`suspects` holds the first rows of the file `name`, by column."""
+    counts = f"{summary['rows']:,} rows, {summary['trusted_rows']:,} trusted rows"
+    blocks: list[str | Table] = [f"{counts}. About {summary['noise_rate']:.1%} of the labels are wrong."]
+    if confusions := summary["confusions"]:
+        rows = [[own["given"] or "(absent)", own["suggested"] or "(absent)", f"{own['count']:,}"] for own in confusions]
+        blocks.append(Table(["given", "suggested", "estimated count"], rows))
+    yield Section(f"Label confusions: {name}", blocks)
+    if suspects:
+        rows = [list(map(_cell, row)) for row in zip(*suspects.values(), strict=True)]
+        yield Section(f"Top suspects: {name}", [Table([*suspects], rows)])
+
+
+def _cell(value: Any) -> str:
+    text = "" if value is None else " ".join(map(str, value)) if isinstance(value, list) else str(value)
+    return text[:_LONGEST_CELL] + "…" * (len(text) > _LONGEST_CELL)

@@ -1,5 +1,6 @@
 """A comparison or a grouping in words and tables, for the console and the page alike."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -48,7 +49,7 @@ def comparison_summary(comparison: Mapping[str, Any]) -> list[str | Table]:
         Table(["task", "variant", "metric", "mean", f"against {baseline}", "verdict"], verdicts),
         Table(["variant", "validation score", "models", "training rows", "steps", "seconds"], efforts),
         f"Best on validation: {winner}. To train it: "
-        + "; ".join(f"hf-mtl train {path}" for path in comparison["recipes"]),
+        + "; ".join(f"hf-mtl train {shlex.quote(path)}" for path in comparison["recipes"]),
         f"Equal compute: each joint variant trains on {comparison['training_rows']:,} rows, counted over all tasks. "
         "Alone, each task gets as many of its rows as in the recipe's run.",
         f"Intervals are {comparison['confidence']:.0%}, over {seeds} paired seed{'s' * (seeds > 1)}. "
