@@ -14,6 +14,7 @@ from .. import hub
 from ..errors import UserError
 from ..modeling.model import MultiTaskModel
 from ..reporting.card import CARD, Record, write_stock_card, write_whole_card
+from ..reporting.logs import by_task
 from ..tasks import Task
 from . import record
 from .choices import Choices
@@ -103,7 +104,7 @@ class PublishingTrainer(StagedTrainer):
             return
         names, scores = [task.name for task in getattr(self, "tasks", ())], record.finite_scores(metrics, prefix)
         whole = isinstance(self.model, MultiTaskModel)
-        for name, own in (record.by_task(scores, names) if whole else dict.fromkeys(names, scores)).items():
+        for name, own in (by_task(scores, names) if whole else dict.fromkeys(names, scores)).items():
             if own:
                 self._record.scores.setdefault(name, {})[split] = own
                 self._note_dataset(name, split, self.eval_dataset if dataset is None else dataset)

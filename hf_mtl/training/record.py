@@ -59,12 +59,3 @@ def finite_scores(metrics: Mapping[str, Any], prefix: str) -> dict[str, float]:
     own = {key.removeprefix(f"{prefix}_"): value for key, value in metrics.items() if key.startswith(f"{prefix}_")}
     numbers = {name: float(value) for name, value in own.items() if isinstance(value, int | float)}
     return {name: value for name, value in numbers.items() if name not in _SPEEDS and math.isfinite(value)}
-
-
-def by_task(scores: Mapping[str, float], tasks: Sequence[str]) -> dict[str, dict[str, float]]:
-    """From `<task>_<metric>`. The keys of a task `topic_fine` also begin like those of `topic`."""
-    found: dict[str, dict[str, float]] = {}
-    for key, value in scores.items():
-        if task := max((task for task in tasks if key.startswith(f"{task}_")), key=len, default=None):
-            found.setdefault(task, {})[key.removeprefix(f"{task}_")] = value
-    return found
