@@ -18,6 +18,7 @@ from .posterior import (
 )
 
 _MEDIAN_DEVIATIONS = 0.6745  # a normal variable's median absolute deviation
+_SURE = 0.7  # a model that has seen a wrong label is seldom as sure there as on its average row
 
 
 @dataclass
@@ -62,7 +63,8 @@ def confidently_other(probabilities: Tensor, given: Tensor) -> Tensor:
     placed elsewhere stand in for the ones of their label that are placed nowhere.
     """
     sizes = given.sum(0)
-    reached = (probabilities >= (probabilities * given).sum(0) / sizes.clamp(min=1)) & (sizes > 0)
+    thresholds = ((probabilities * given).sum(0) / sizes.clamp(min=1)).clamp(max=_SURE)
+    reached = (probabilities >= thresholds) & (sizes > 0)
     placed = reached.any(1).float()
     elsewhere = placed * (given.gather(1, (probabilities * reached).argmax(1, keepdim=True))[:, 0] == 0)
     return elsewhere * (given @ (sizes / (placed @ given).clamp(min=1)))
@@ -71,8 +73,13 @@ def confidently_other(probabilities: Tensor, given: Tensor) -> Tensor:
 def judge_label_sets(view: View, labels: Labels) -> Verdict:
     """A row is as suspect as the label, present or absent, that the model disputes most."""
     expected = _expected(view.logits.sigmoid(), view, labels).clamp(1e-6, 1 - 1e-6)
+    present, absent = labels.noisy == 1, labels.noisy == 0
+    high, low = ((expected * own).sum(0) / own.sum(0).clamp(min=1) for own in (present, absent))
+    # A label counts as wrong if the row looks like the average row of the opposite sort.
+    margin = (high - low) / 5
+    wrong = (present & (expected < low + margin)) | (absent & (expected > (high - margin).clamp(min=0.5)))
     suspicion = (expected - labels.noisy).abs().amax(1)
-    return Verdict(suspicion, expected.logit(), (suspicion > 0.9).float().add(_overruled(labels)).clamp(max=1))
+    return Verdict(suspicion, expected.logit(), torch.maximum(wrong.any(1).float(), _overruled(labels)))
 
 
 def judge_numbers(view: View, labels: Labels) -> Verdict:

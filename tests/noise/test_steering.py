@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from hf_mtl import Task
+from hf_mtl.gradients.alignment import agreeing, loss_alignments
 from hf_mtl.step.passes import Passes
 from tests import reference, toys
 
@@ -60,6 +61,20 @@ def test_masking_equals_explicit_per_example_gradients(tmp_path, monkeypatch, fa
     assert torch.allclose(alignments / alignments.norm(), expected / expected.norm(), atol=1e-5)
     assert torch.allclose(update, (expected > 0).float() @ gradients / len(losses), atol=1e-5 * gradients.abs().max())
     assert seen.stepper.result.figures[f"{name}/masked"] == pytest.approx((expected <= 0).float().mean().item())
+
+
+def test_the_worked_example_of_masking():
+    model = torch.nn.Linear(2, 1, bias=False).apply(lambda layer: torch.nn.init.zeros_(layer.weight))
+
+    def losses(inputs, targets):
+        return (model(torch.tensor(inputs))[:, 0] - torch.tensor(targets)).square() / 2
+
+    noisy = [[1.0, 0], [0, 1], [1, 1]], [1, -1, 2]
+    clean = explicit(losses([[2.0, 1]], [1]).sum(), [model.weight])
+    [alignments] = loss_alignments(model, {model.weight: clean[None]}, lambda: [losses(*noisy)])
+    assert alignments.tolist() == [2, -1, 6]
+    masked = (agreeing(alignments) * losses(*noisy)).mean()
+    assert explicit(masked, [model.weight]).tolist() == pytest.approx([-1, -2 / 3])
 
 
 def stock_gradients(trainer, rows, folder, parameters):

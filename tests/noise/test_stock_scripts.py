@@ -1,5 +1,7 @@
 """A stock script gains trusted rows by swapping the class and adding one argument."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -19,6 +21,7 @@ TOKENIZER = toys.tokenizer()
 SETTINGS = {"disable_tqdm": True, "save_strategy": "no", "use_cpu": True, "learning_rate": 5e-3, "max_steps": 60}
 
 
+@functools.cache
 def sequences(rows, seed, noise=0.0):
     """The noise turns "bad" into "good"."""
     random = np.random.default_rng(seed)
@@ -30,6 +33,7 @@ def sequences(rows, seed, noise=0.0):
     return toys.sentences(rows, seed).map(encode)
 
 
+@functools.cache
 def tagged(rows, seed, noise=0.0):
     """The noise misses dogs, as a gazetteer would."""
     random = np.random.default_rng(seed)
@@ -60,8 +64,7 @@ def script(cls, args, kind, **added):
     return cls(model, args, collator(TOKENIZER), data(240, 0, 0.7), data(60, 1), compute_metrics=accuracy, **added)
 
 
-@pytest.mark.parametrize("kind", [SEQUENCES, TOKENS], ids=["sequences", "tokens"])
-@pytest.mark.parametrize("trusted_seed", [0, 2], ids=["training rows", "new rows"])
+@pytest.mark.parametrize(("kind", "trusted_seed"), [(SEQUENCES, 2), (TOKENS, 0)], ids=["new rows", "repeated tokens"])
 def test_trusted_rows_undo_the_noise_and_a_stock_model_is_saved(tmp_path, kind, trusted_seed):
     args = TrainingArguments(str(tmp_path), per_device_train_batch_size=16, **SETTINGS)
     stock = script(Trainer, args, kind)

@@ -1,12 +1,16 @@
 """Checks of trusted rows, and the hold-out."""
 
+import json
 import math
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 from datasets import concatenate_datasets
 
 from hf_mtl import Task, UserError
+from hf_mtl.cli import main
 from hf_mtl.training.trusted_data import with_standard_errors
 from tests import toys
 
@@ -72,3 +76,14 @@ def test_the_grouped_jackknife_is_near_the_textbook_error_of_a_mean():
     samples = np.random.default_rng(0).normal(size=(40, 400))
     errors = [with_standard_errors(400, lambda rows, own=own: {"m": own[rows].mean()})["m_stderr"] for own in samples]
     assert np.mean(errors) == pytest.approx(1 / 20, rel=0.08)
+
+
+def test_the_shipped_recipe_runs_beside_its_three_files(tmp_path, tiny_bert):
+    recipe = shutil.copy(Path(__file__).parents[2] / "recipes" / "noisy_labels.yaml", tmp_path)
+    for seed, name in enumerate(("crowd", "checked", "test")):
+        rows = toys.sentences(12, seed).select_columns(["text", "mood"]).rename_column("mood", "label")
+        rows.to_csv(tmp_path / f"{name}.csv")
+    flags = ["--model_name_or_path", tiny_bert, "--max_steps", "2", "--trusted_holdout", "0.3"]
+    assert main(["train", str(recipe), "--output_dir", str(tmp_path / "run"), *flags]) == 0
+    results = json.loads((tmp_path / "run" / "all_results.json").read_text())
+    assert {"test_topic_accuracy", "holdout_topic_accuracy", "holdout_topic_accuracy_stderr"} <= set(results)

@@ -1,0 +1,107 @@
+"""What a run with trusted rows does before and after the user's schedule."""
+
+import pytest
+import torch
+from transformers import EarlyStoppingCallback, TrainerCallback
+
+from hf_mtl import Task
+from tests import toys
+
+MOOD = Task("mood", text="text", label="mood")
+FINISH = {"noise_method": "none", "trusted_finish": {"epochs": 2}}
+
+
+class Steps(TrainerCallback):
+    """Each step's stage, batches by task, Adam's count and the weights afterwards."""
+
+    def __init__(self, trainer):
+        self.trainer, self.stages, self.batches, self.counts, self.weights = trainer, [], [], [], []
+        trainer.add_callback(self)
+
+    def on_step_end(self, *args, model, optimizer, **kwargs):
+        stepper = self.trainer._stepper
+        self.stages.append(stepper.course.stage.name)
+        self.batches.append({name: batch for batch in stepper.result.micro_batches[0] for name in batch.tasks})
+        self.counts.append(max(int(state["step"]) for state in optimizer.state.values()))
+        self.weights.append(toys.weights(model))
+
+
+def run(tmp_path, tasks=(MOOD,), train=None, trusted=None, given=None, **settings):
+    given = {"trusted_dataset": {tasks[0].name: trusted or toys.sentences(6, seed=50)}, **(given or {})}
+    trainer = toys.trainer(tmp_path, list(tasks), train, given=given, **settings)
+    steps = Steps(trainer)
+    trainer.train()
+    return trainer, steps
+
+
+def test_steps_count_on_and_each_stage_has_a_fresh_optimiser(tmp_path):
+    trainer, steps = run(tmp_path, max_steps=6)
+    assert steps.stages == ["warm_up"] * 3 + ["main"] * 3 + ["self_training"] * 4 + ["finish"]
+    assert steps.counts == [1, 2, 3, 1, 2, 3, 1, 2, 3, 4, 1]
+    assert trainer.state.global_step == 11
+
+
+def test_the_finish_reads_trusted_rows_while_other_tasks_keep_training(tmp_path):
+    _, steps = run(tmp_path, [MOOD, Task("size", text="text", label="size")], sampler="all", **FINISH)
+    assert steps.stages == ["main"] * 3 + ["finish"] * 2
+    assert all(batches["mood"].rows.index.max() < 48 for batches in steps.batches[:3])
+    assert all(batches["mood"].rows.index.tolist() == [*range(48, 54)] for batches in steps.batches[3:])
+    assert all(len(batches["size"].rows) == 8 for batches in steps.batches)
+
+
+@pytest.mark.parametrize("clean", [False, True])
+def test_only_clean_validation_may_roll_the_finish_back(tmp_path, clean):
+    falling = iter(range(0, -9, -1))
+    trainer, steps = run(
+        tmp_path,
+        [Task("mood", text="text", label="mood", clean_validation=clean)],
+        given={
+            "eval_dataset": toys.sentences(6, seed=9),
+            "compute_metrics": lambda _: {"falling": next(falling)},
+            "callbacks": [EarlyStoppingCallback(1)],
+        },
+        **{"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1},
+        **{"load_best_model_at_end": True, "metric_for_best_model": "mood_falling", **FINISH},
+    )
+    assert len(steps.stages) == (2 if clean else 5)
+    assert torch.equal(toys.weights(trainer.model), steps.weights[0 if clean else -1])
+
+
+@pytest.mark.parametrize("method", ["none", "masking", "projection", "correction", "auto"])
+def test_the_trusted_label_wins(tmp_path, method):
+    train = toys.sentences(8)
+    trusted = train.select([0]).map(lambda row: {"mood": "fine"})
+    trainer, steps = run(tmp_path, train=train, trusted=trusted, noise_method=method)
+    kept = [
+        batches["mood"].rows for name, batches in zip(steps.stages, steps.batches, strict=True) if name != "warm_up"
+    ]
+    targets = torch.cat([rows.targets["mood"][rows.index == 0] for rows in kept if (rows.index == 0).any()][-2:])
+    chosen = targets.argmax(1) if targets.ndim == 2 else targets
+    assert {trainer.tasks[0].labels[index] for index in chosen} == {"fine"}
+
+
+@pytest.mark.parametrize("method", ["masking", "correction", "auto"])
+def test_classes_with_no_or_one_row_stay_finite(tmp_path, method):
+    task = Task("mood", text="text", label="mood", labels=[*toys.MOODS, "rare", "unseen", "trusted only"])
+    train = toys.sentences(12).map(lambda row, i: {"mood": row["mood"] if i else "rare"}, with_indices=True)
+    trusted = toys.sentences(1, seed=50).map(lambda row: {"mood": "trusted only"})
+    _, steps = run(tmp_path, [task], train, trusted, noise_method=method)
+    assert steps.weights[-1].isfinite().all()
+    assert not torch.equal(steps.weights[0], steps.weights[-1])
+
+
+@pytest.mark.parametrize("name", ["size", "animals"])
+def test_auto_masks_where_units_have_no_class(tmp_path, name):
+    runs = [run(tmp_path / m, [Task(name, text="text", label=name)], noise_method=m) for m in ("auto", "masking")]
+    assert torch.equal(*(steps.weights[-1] for _, steps in runs))
+
+
+def test_auto_resumes_exactly_within_its_later_stages(tmp_path):
+    settings = {"max_steps": 12, "save_strategy": "steps", "save_steps": 7}
+    _, whole = run(tmp_path / "whole", **settings)
+    assert [whole.stages[step] for step in (7, 14, 21)] == ["main", "self_training", "finish"]
+    for step in (7, 14, 21):
+        given = {"trusted_dataset": toys.sentences(6, seed=50)}
+        resumed = toys.trainer(tmp_path / str(step), [MOOD], given=given, **settings)
+        resumed.train(resume_from_checkpoint=str(tmp_path / "whole" / f"checkpoint-{step}"))
+        assert torch.equal(toys.weights(resumed.model), whole.weights[-1])
