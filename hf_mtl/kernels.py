@@ -10,11 +10,19 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-# oneDNN compiles a kernel for each shape (about 2 ms and 1 MB), so its token counts are all multiples of this.
-TOKEN_BLOCK = 64
+_SMALLEST_PRODUCT = 2**21  # multiplications, below which calling oneDNN costs more than it saves
+_GRADIENT_BLOCK = 64
 
 # On AMD processors torch's default float32 product (MKL) runs at under half of oneDNN's rate.
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def filler(tokens: int) -> int:
+    """How many tokens to add, so that their count is one of few.
+
+    oneDNN compiles a kernel for each shape, which takes about 2 ms and 1 MB, so it is only given such counts.
+    """
+    return -tokens % (16 if tokens <= 128 else 32 if tokens <= 512 else 64 if tokens <= 1536 else 128)
 
 
 def _suits_onednn(tensor: Tensor) -> bool:
@@ -49,9 +57,11 @@ class _ConstantLinear(torch.autograd.Function):
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `functional.linear`, for a weight and a bias that take no gradient."""
     tokens = inputs.numel() // weight.shape[1]
-    if tokens and tokens % TOKEN_BLOCK == 0 and _suits_onednn(inputs):
-        return _ConstantLinear.apply(inputs, weight, bias)
-    return functional.linear(inputs, weight, bias)
+    if tokens * weight.numel() < _SMALLEST_PRODUCT or filler(tokens) or not _suits_onednn(inputs):
+        return functional.linear(inputs, weight, bias)
+    if torch.is_inference_mode_enabled():
+        return _onednn_linear(inputs, weight, bias)
+    return _ConstantLinear.apply(inputs, weight, bias)
 
 
 def constant_linear(layer: Any, inputs: Tensor) -> Tensor:
@@ -66,7 +76,7 @@ def constant_conv1d(layer: Conv1D, inputs: Tensor) -> Tensor:
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, *, fresh: bool) -> None:
     """Add `left.T @ right` to `total`, or overwrite it if it is `fresh`."""
-    blocked = len(left) // TOKEN_BLOCK * TOKEN_BLOCK if _suits_onednn(left) and total.numel() > 2**16 else 0
+    blocked = len(left) - len(left) % _GRADIENT_BLOCK if _suits_onednn(left) and total.numel() > 2**16 else 0
     if blocked:
         product = _onednn_linear(left[:blocked].T, right[:blocked].T)
         total.copy_(product) if fresh else total.add_(product)
@@ -115,14 +125,16 @@ def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Itera
                 vars(module)["forward"] = earlier
 
 
+def _is_trained(layer: nn.Module) -> bool:
+    return any(own is not None and own.requires_grad for own in layer._parameters.values())
+
+
 def faster_forwards(model: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
     """Replacements for the model's active dropout layers, and for the linear layers that need no gradient now."""
     forwards: dict[nn.Module, Callable[..., Any]] = {}
     for module in model.modules():
         if type(module) is nn.Dropout and module.training:
             forwards[module] = partial(dropout, probability=module.p)
-        elif type(module) in (nn.Linear, Conv1D) and not (
-            torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters())
-        ):
+        elif type(module) in (nn.Linear, Conv1D) and not (torch.is_grad_enabled() and _is_trained(module)):
             forwards[module] = partial(constant_linear if type(module) is nn.Linear else constant_conv1d, module)
     return forwards

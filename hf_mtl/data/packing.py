@@ -5,11 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..kernels import TOKEN_BLOCK
+from .. import kernels
 from .rows import Rows, positions, starts
 
 # Told, before layers run, the row of the pack that each of their inputs belongs to.
 Mark = Callable[[np.ndarray], None]
+
+
+def extended(values: np.ndarray, count: int, fill: int | None = None) -> np.ndarray:
+    """With `count` more at the end, by default repeats of the last."""
+    return np.concatenate([values, np.full(count, values[-1] if fill is None else fill)]) if count else values
 
 
 @dataclass
@@ -32,20 +37,18 @@ class Pack:
         tokens = np.array([len(rows.input_ids) for rows in every])
         self.first_tokens = starts(tokens)  # of each part
         self.first_rows = starts(np.array([len(rows) for rows in every]))
-        filler = -tokens.sum() % (TOKEN_BLOCK if tokens.sum() < 16 * TOKEN_BLOCK else 2 * TOKEN_BLOCK)
-        if tokens.sum() < TOKEN_BLOCK // 2:
-            filler = 0
+        filler = kernels.filler(tokens.sum())
 
         self.lengths = lengths = np.concatenate([rows.lengths for rows in every])
-        self.position_ids = np.pad(positions(lengths), (0, filler))
-        self.input_ids = np.pad(np.concatenate([rows.input_ids for rows in every]), (0, filler), mode="edge")
+        self.position_ids = extended(positions(lengths), filler, 0)
+        self.input_ids = extended(np.concatenate([rows.input_ids for rows in every]), filler)
         self.token_type_ids = None
         if any(len(rows.token_type_ids) for rows in every):
             types = [rows.token_type_ids if len(rows.token_type_ids) else 0 * rows.input_ids for rows in every]
-            self.token_type_ids = np.pad(np.concatenate(types), (0, filler))
+            self.token_type_ids = extended(np.concatenate(types), filler)
         sequence_counts = np.concatenate([rows.sequence_counts for rows in every])
         self.sequence_rows = np.repeat(np.arange(len(sequence_counts)), sequence_counts)
-        self.token_rows = np.pad(np.repeat(self.sequence_rows, lengths), (0, filler), mode="edge")
+        self.token_rows = extended(np.repeat(self.sequence_rows, lengths), filler)
 
     def rows(self, part: int) -> range:
         """The part's rows, counted through the pack."""

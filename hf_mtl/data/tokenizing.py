@@ -1,10 +1,10 @@
 """Turn a dataset's texts and labels into a `TokenTable`, once."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +21,9 @@ _BATCH_ROWS = 2048
 _NO_TOKEN = -1
 _INPUTS = Example._fields[:4]
 
+# Plain columns of inputs spare a few texts the cost of building a `Dataset`.
+Table: TypeAlias = Dataset | Mapping[str, list[Any]]
+
 
 def input_key(task: Task) -> tuple[Any, ...]:
     """Tasks with equal keys can read one tokenisation of a dataset."""
@@ -31,16 +34,16 @@ def input_key(task: Task) -> tuple[Any, ...]:
 
 
 def tokenize(
-    dataset: Dataset, tasks: Sequence[Task], tokenizer: PreTrainedTokenizerBase, *, with_labels: bool = True
+    dataset: Table, tasks: Sequence[Task], tokenizer: PreTrainedTokenizerBase, *, with_labels: bool = True
 ) -> TokenTable:
     """Tokenise the input that `tasks` share, and encode each task's labels."""
     return TokenTable(list(token_batches(dataset, tasks, tokenizer, with_labels=with_labels)), tasks)
 
 
 def token_batches(
-    dataset: Dataset, tasks: Sequence[Task], tokenizer: PreTrainedTokenizerBase, *, with_labels: bool = True
+    dataset: Table, tasks: Sequence[Task], tokenizer: PreTrainedTokenizerBase, *, with_labels: bool = True
 ) -> Iterator[pa.RecordBatch]:
-    for start in range(0, len(dataset), _BATCH_ROWS):
+    for start in range(0, row_count(dataset), _BATCH_ROWS):
         stop = start + _BATCH_ROWS
         cells = {task.name: label_cells(task, dataset, start, stop) for task in tasks if with_labels}
         with _naming_rows(tasks[0], dataset, start):
@@ -64,13 +67,23 @@ def token_batches(
         yield pa.record_batch(lists)
 
 
-def input_cells(task: Task, dataset: Dataset, start: int = 0, stop: int | None = None) -> list[list[Any]]:
+def row_count(dataset: Table) -> int:
+    return len(next(iter(dataset.values()), ())) if isinstance(dataset, Mapping) else len(dataset)
+
+
+def _as_dataset(dataset: Table) -> Dataset:
+    return Dataset.from_dict(dataset) if isinstance(dataset, Mapping) else dataset
+
+
+def input_cells(task: Task, dataset: Table, start: int = 0, stop: int | None = None) -> list[list[Any]]:
+    if isinstance(dataset, Mapping):
+        return [dataset[column][start:stop] for column in input_columns(task, list(dataset))]
     table = dataset.with_format("arrow")[start:stop]
     return [table[column].to_pylist() for column in input_columns(task, dataset.column_names)]
 
 
 def _examples(
-    dataset: Dataset,
+    dataset: Table,
     start: int,
     stop: int,
     tasks: Sequence[Task],
@@ -84,17 +97,18 @@ def _examples(
             raise task.error(f"{task.spec.name} tokenises its own rows. Give it the texts.")
         return task.spec.encode(task, tokenizer, input_cells(task, dataset, start, stop), cells)
     if task.text == "input_ids":
-        return _already_tokenized(dataset.with_format("arrow")[start:stop], per_word)
+        return _already_tokenized(_as_dataset(dataset).with_format("arrow")[start:stop], per_word)
     return (_encode_words if per_word else _encode_texts)(
         tokenizer, input_cells(task, dataset, start, stop), task.max_length
     )
 
 
 @contextmanager
-def _naming_rows(task: Task, dataset: Dataset, start: int) -> Iterator[None]:
+def _naming_rows(task: Task, dataset: Table, start: int) -> Iterator[None]:
     try:
         yield
     except BadCell as error:
+        dataset = _as_dataset(dataset)
         place = f"{source_name(dataset, 'the data')}, {rows_in(dataset, [start + error.index])}"
         raise UserError(f"{place}: {task.error(f'{error}.')}") from None
 

@@ -37,6 +37,8 @@ class MetaBalance(GradientMethod):
         require_both_roles(self.name, tasks)
 
     def weigh(self, gram: Tensor, tasks: StepTasks) -> Tensor:
+        if any(len(own["norms"]) != len(gram) for own in (self._target, *self._auxiliaries.values()) if own):
+            self._target, self._auxiliaries = {}, {}  # layers were frozen or thawed
         weights = gram.new_tensor(tasks.weights)
         if any(tasks.primary):
             target = weights * torch.tensor(tasks.primary)

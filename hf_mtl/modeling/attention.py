@@ -58,6 +58,7 @@ class _Side:
             sequences.starts[own, None] + np.arange(real.shape[1]) * real
             for own, real in zip(members, self.real, strict=True)
         ]
+        self._is_alone = len(sequences.starts) == 1 and sequences.starts[0] == 0  # one text needs no reordering
         self._routes: dict[int, list[Tensor]] = {}
 
     def _route(self, heads: int) -> list[Tensor]:
@@ -73,6 +74,8 @@ class _Side:
 
     def split(self, states: Tensor) -> list[Tensor]:
         """[1, tokens, heads, width] → each bucket's [sequences, heads, length, width]."""
+        if self._is_alone:
+            return [states[:, : self.real[0].size].transpose(1, 2)]
         *_, heads, width = states.shape
         there, back, outside, _ = self._route(heads)
         pieces = _Reorder.apply(states.reshape(-1, width), there, back, outside).split(
@@ -81,7 +84,9 @@ class _Side:
         return [piece.view(len(real), heads, -1, width) for piece, real in zip(pieces, self.real, strict=True)]
 
     def join(self, buckets: list[Tensor]) -> Tensor:
-        _, heads, _, width = buckets[0].shape
+        _, heads, length, width = buckets[0].shape
+        if self._is_alone:
+            return functional.pad(buckets[0].transpose(1, 2), (0, 0, 0, 0, 0, self._sequences.tokens - length))
         there, back, _, padding = self._route(heads)
         joined = torch.cat([bucket.reshape(-1, width) for bucket in buckets])
         return _Reorder.apply(joined, back, there, padding).view(1, -1, heads, width)

@@ -1,6 +1,6 @@
 """`pipeline`: a saved model's answers to texts."""
 
-import dataclasses
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 
-from ..data.tokenizing import input_key, tokenize
+from ..data.tokenizing import Table, input_key, row_count, tokenize
 from ..errors import UserError
 from ..tasks import Task, TaskKind, words
 from .model import MultiTaskModel
@@ -52,7 +52,7 @@ class Pipeline:
             needs = "; ".join(f"{task.name} reads {task.text} {task.text_pair or ''}".strip() for task in chosen)
             raise UserError(f"The inputs have only {', '.join(columns)}: {needs}. Give pairs as (text, text_pair).")
         answers: list[dict[str, Any]] = [{} for _ in rows]
-        predicted = self._predict(Dataset.from_dict(columns), readable)
+        predicted = self._predict(columns, readable)
         for task in readable:
             for answer, row, label, confidence in zip(answers, rows, *predicted[task.name], strict=True):
                 answer[task.name] = {"label": label, "score": confidence}
@@ -60,11 +60,9 @@ class Pipeline:
                     answer[task.name]["words"] = words(row.get(str(task.text)) or [])
         return answers
 
-    def predict(
-        self, table: Dataset | Mapping[str, list[Any]], tasks: Sequence[str] | None = None
-    ) -> dict[str, tuple[list[Any], list[Any]]]:
+    def predict(self, table: Table, tasks: Sequence[str] | None = None) -> dict[str, tuple[list[Any], list[Any]]]:
         """Each task's predictions and scores for a table that has the tasks' own input columns."""
-        return self._predict(table if isinstance(table, Dataset) else Dataset.from_dict(table), self._chosen(tasks))
+        return self._predict(table, self._chosen(tasks))
 
     def evaluate(self, dataset: Dataset, task_name: str) -> dict[str, float]:
         task = self.model.task(task_name)
@@ -76,13 +74,14 @@ class Pipeline:
     def _chosen(self, names: Sequence[str] | None) -> list[Task]:
         return [self.model.task(name) for name in names] if names else self.tasks
 
-    def _predict(self, dataset: Dataset, tasks: Sequence[Task]) -> dict[str, tuple[list[Any], list[Any]]]:
+    @torch.inference_mode()
+    def _predict(self, dataset: Table, tasks: Sequence[Task]) -> dict[str, tuple[list[Any], list[Any]]]:
         predicted: dict[str, tuple[list[Any], list[Any]]] = {task.name: ([], []) for task in tasks}
-        for group in by_input(tasks) if len(dataset) else ():
+        for group in by_input(tasks) if row_count(dataset) else ():
             if group[0].spec.language_model and not group[0].spec.hides_tokens:
                 predicted[group[0].name] = (
                     generated(self.model, group[0], dataset, self.batch_size),
-                    [None] * len(dataset),
+                    [None] * row_count(dataset),
                 )
                 continue
             table = tokenize(dataset, group, self.model.tokenizer, with_labels=False)
@@ -107,7 +106,9 @@ def _reading(task: Task, columns: Mapping[str, Any]) -> Task | None:
     if text not in columns or (pair and pair not in columns):
         return None
     question = task.question if task.question in columns else None
-    return dataclasses.replace(task, text=text, text_pair=pair, question=question)
+    reading = copy.copy(task)  # `replace` would validate it anew on every call
+    reading.text, reading.text_pair, reading.question = text, pair, question
+    return reading
 
 
 def pipeline(

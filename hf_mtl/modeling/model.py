@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .. import hub, kernels
-from ..data.packing import Mark, Pack
+from ..data.packing import Mark, Pack, extended
 from ..data.rows import Rows, positions, starts
 from ..errors import UserError, unknown
 from ..reporting.card import Record, write_stock_card, write_whole_card
@@ -245,10 +245,10 @@ class MultiTaskModel(nn.Module):
                 sums = features.new_zeros(len(lengths), features.shape[1])
                 sums = sums.index_add(0, self._tensor(np.repeat(np.arange(len(lengths)), lengths)), features)
                 features, tokens = sums / self._tensor(lengths)[:, None], tokens[starts(lengths)]
-            if task.spec.language_model and len(tokens) > kernels.TOKEN_BLOCK // 2:  # its product is the largest
-                spare = -len(tokens) % kernels.TOKEN_BLOCK
+            if task.spec.language_model:  # its product is the largest
+                spare = kernels.filler(len(tokens))
                 features = nn.functional.pad(features, (0, 0, 0, spare))
-                mark(pack.token_rows[np.pad(tokens, (0, spare), mode="edge") + pack.first_tokens[number]])
+                mark(pack.token_rows[extended(tokens, spare) + pack.first_tokens[number]])
                 outputs.append(head(features)[: len(tokens)])
             else:
                 mark(pack.token_rows[tokens + pack.first_tokens[number]])

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .. import kernels
-from ..data.packing import Mark, Pack, Part
+from ..data.packing import Mark, Pack, Part, extended
 from ..data.rows import starts
 from ..tasks import Task
 from .attention import PACKED_ATTENTION, Buckets, Sequences, to_device
@@ -67,8 +67,7 @@ class PackedPass:
         if pack.token_type_ids is not None and self._takes_token_types:
             inputs["token_type_ids"] = pack.token_type_ids
         wanted = np.unique(np.concatenate([[0], *reads]))
-        if len(wanted) > kernels.TOKEN_BLOCK:  # repeats of the last token, which nothing reads, keep to the block size
-            wanted = np.pad(wanted, (0, -len(wanted) % kernels.TOKEN_BLOCK), mode="edge")
+        wanted = extended(wanted, kernels.filler(len(wanted)))  # nothing reads the repeats
         self._wanted = None
         if self._prunes and len(wanted) < len(pack.input_ids):
             self._wanted = pack.token_rows[wanted], self._tensor(wanted), mark

@@ -14,7 +14,7 @@ from ..data.hiding import hide_tokens
 from ..data.packing import Pack, Part
 from ..data.rows import RowSource
 from ..data.table import TokenTable
-from ..data.tokenizing import input_cells, tokenize
+from ..data.tokenizing import Table, input_cells, tokenize
 from ..errors import UserError
 from ..places import source_name
 from ..tasks import Task, label_cells, label_column, score
@@ -89,7 +89,7 @@ def unit_counts(table: TokenTable, task: Task) -> list[int]:
 
 
 def decode(
-    model: MultiTaskModel, task: Task, dataset: Dataset, table: TokenTable, logits: Tensor
+    model: MultiTaskModel, task: Task, dataset: Table, table: TokenTable, logits: Tensor
 ) -> tuple[list[Any], list[Any]]:
     """Each row's prediction and score."""
     if isinstance(task.spec, QuestionAnswering):
@@ -107,7 +107,7 @@ def _here(function: Callable[[np.ndarray], list[str]], rows: int) -> list[str]:
 
 
 def generated(
-    model: MultiTaskModel, task: Task, dataset: Dataset, batch_size: int | None = None, spread: Spread = _here
+    model: MultiTaskModel, task: Task, dataset: Table, batch_size: int | None = None, spread: Spread = _here
 ) -> list[str]:
     prompts = tokenize(dataset, [task], model.tokenizer, with_labels=False)
     return spread(partial(generate, model, prompts, task, batch_size), len(prompts))

@@ -38,13 +38,17 @@ class Step:
         self, passes: Passes, feed: Feed, method: GradientMethod, scaling: LossScaling, *, keep_apart: bool = False
     ) -> None:
         """`keep_apart` leaves each task's gradient in the store even if the method does not need it."""
-        self.passes = passes
         self.feed = feed
         self.method = method
         self.scaling = scaling
+        self.use(passes)
+        self.keep_apart = keep_apart
+
+    def use(self, passes: Passes) -> None:
+        """Call again whenever layers are frozen or thawed."""
+        self.passes = passes
         self.store = passes.new_store()
         self._steering = Steering(passes)
-        self.keep_apart = keep_apart
 
     def run(
         self, plan: Mapping[str, int], number: int, loss_scale: float, steers: Mapping[str, Steer], elapsed: float = 0.0

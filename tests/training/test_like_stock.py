@@ -319,3 +319,17 @@ def test_a_token_for_loading_reaches_no_log(tmp_path):
     arguments = toys.arguments(tmp_path, model_init_kwargs={"token": "hf_secret"})
     assert "hf_secret" not in arguments.to_json_string()
     assert arguments.model_init_kwargs == {"token": "hf_secret"}
+
+
+def test_a_callback_may_freeze_and_thaw_layers(tmp_path):
+    class Freezer(TrainerCallback):
+        def on_step_begin(self, args, state, control, model, **kwargs):
+            model.backbone.encoder.layer[0].requires_grad_(state.global_step != 1)
+
+    trainer = toys.trainer(
+        tmp_path, toys.four_tasks(("tags",)), gradient_method="metabalance", given={"callbacks": [Freezer()]}
+    )
+    seen = toys.Gradients(trainer)
+    trainer.train()
+    weight = trainer.model.backbone.encoder.layer[0].output.dense.weight
+    assert [weight in update for update in seen.updates] == [True, False, True]
