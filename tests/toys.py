@@ -133,7 +133,8 @@ def datasets(tasks, rows=48, seed=0):
 
 def arguments(output_dir, **settings):
     quiet = {"disable_tqdm": True, "logging_strategy": "no", "save_strategy": "no", "use_cpu": True}
-    return MultiTaskConfig(str(output_dir), **{**quiet, "max_steps": 3, "learning_rate": 1e-2, **settings})
+    plain = {"max_steps": 3, "learning_rate": 1e-2, "gradient_method": "sum"}
+    return MultiTaskConfig(str(output_dir), **{**quiet, **plain, **settings})
 
 
 def trainer(output_dir, tasks=None, train=None, *, model=None, given=None, **settings):

@@ -13,8 +13,6 @@ from ..sampling import Arm, Planner, task_sampler
 
 logger = logging.getLogger("hf_mtl")
 
-_AUTO = {"sampler": "all", "loss_scaling": "none", "gradient_method": "sum"}
-
 
 @dataclass
 class Choices:
@@ -32,12 +30,32 @@ class Choices:
             logger.info(note)
 
 
+def _is_auto(choice: Any) -> bool:
+    return isinstance(choice, str) and choice == "auto"
+
+
+def _automatic(args: MultiTaskConfig, feed: Feed, frozen_backbone: bool) -> dict[str, str]:
+    """What `auto` means in each field. docs/choosing.md has the measurements."""
+    plain = {"sampler": "all", "loss_scaling": "none", "gradient_method": "sum"}
+    tasks = [task for source in feed.sources for task in source.tasks]
+    if len(tasks) == 1 or frozen_backbone or not _is_auto(args.gradient_method):
+        return plain
+    if not all(task.primary for task in tasks):
+        # `fade` would split any other sampler's draws by role, and so change the shares that the user asked for.
+        sampler = task_sampler("all" if _is_auto(args.sampler) else args.sampler)
+        return plain | {"gradient_method": "fade"} if sampler.takes_all or sampler.takes_primaries else plain
+    # With one task in a step, clipping would undo weights and scalings, and no encoder pass could be shared.
+    weighted = any(task.weight != 1 for task in tasks) or args.loss_scaling not in ("auto", "none")
+    return plain if weighted or len(feed.sources) < len(tasks) else plain | {"sampler": "temperature"}
+
+
 def settle(args: MultiTaskConfig, feed: Feed, *, frozen_backbone: bool) -> Choices:
     """Fresh objects, in their initial state."""
+    automatic = _automatic(args, feed, frozen_backbone)
 
     def given(name: str) -> Any:
         choice = getattr(args, name)
-        return _AUTO[name] if isinstance(choice, str) and choice == "auto" else choice
+        return automatic[name] if _is_auto(choice) else choice
 
     tasks = [task for source in feed.sources for task in source.tasks]
     if not any(task.primary for task in tasks):
