@@ -27,7 +27,7 @@ from .step.paths import choose_engine
 from .step.progress import needs_task_gradients
 from .tasks import Task
 from .training import task_data
-from .training.arguments import check_arguments
+from .training.arguments import check_arguments, show_log
 from .training.course import Course
 from .training.devices import use_one_gpu
 from .training.looking import look
@@ -75,6 +75,7 @@ class MultiTaskTrainer(SourcingTrainer):
     ) -> None:
         self.args = args = MultiTaskConfig.of(args)
         self._stock_script = is_stock_script(model, tasks, train_dataset)
+        show_log(args)
         check_arguments(args, stock_script=self._stock_script)
         if compute_loss_func is not None or type(self).compute_loss is not Trainer.compute_loss:
             raise UserError("compute_loss and compute_loss_func cannot be split by task. Define a TaskKind instead.")

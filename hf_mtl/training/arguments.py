@@ -39,6 +39,13 @@ _STOCK_ONLY = {
 }
 
 
+def show_log(args: TrainingArguments) -> None:
+    """Print what was inferred and chosen, unless the user has set logging up or asked for quiet."""
+    if not logger.hasHandlers() and not args.disable_tqdm and args.log_level in ("passive", "info", "debug"):
+        logger.addHandler(logging.StreamHandler())
+        logger.setLevel(logging.INFO if args.process_index == 0 else logging.ERROR)
+
+
 def check_destinations(args: TrainingArguments) -> None:
     check_folder(args.output_dir)
     names = {name for name in args.report_to if isinstance(name, str)}

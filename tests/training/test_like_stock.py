@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import inspect
 import json
+import logging
 
 import pytest
 import torch
@@ -333,3 +334,11 @@ def test_a_callback_may_freeze_and_thaw_layers(tmp_path):
     trainer.train()
     weight = trainer.model.backbone.encoder.layer[0].output.dense.weight
     assert [weight in update for update in seen.updates] == [True, False, True]
+
+
+def test_the_choices_are_printed_when_logging_is_not_set_up(tmp_path, capsys, monkeypatch):
+    logger = logging.getLogger("hf_mtl")
+    for name, value in {"propagate": False, "handlers": [], "level": logging.NOTSET}.items():
+        monkeypatch.setattr(logger, name, value)
+    toys.trainer(tmp_path, disable_tqdm=False, max_steps=1).train()
+    assert "Fast path" in capsys.readouterr().err
