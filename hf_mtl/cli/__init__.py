@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import UserError
-from . import audit, check, compare, evaluate, export, group, predict, push, report, similarity, train
+from . import audit, check, compare, drop, evaluate, export, group, predict, push, report, similarity, train
 from .recipes import add_recipe_arguments
 from .settings import accept_settings
 
@@ -17,6 +17,7 @@ COMMANDS = {
     "evaluate": evaluate,
     "predict": predict,
     "export": export,
+    "drop": drop,
     "push": push,
     "audit": audit,
     "compare": compare,

@@ -18,7 +18,10 @@ TASK_FLAGS = {
     "text": "the column of texts or words",
     "text_pair": "the column of second texts",
     "label": "the column of labels",
-    "kind": "classification, multi_label, regression or token_classification",
+    "kind": "classification, multi_label, regression, token_classification, multiple_choice, question_answering, "
+    "masked_lm, causal_lm or seq2seq",
+    "question": "for multiple_choice, the column that is appended to the text",
+    "prefix": "for seq2seq, what to put before each source, such as 'translate English to German: '",
 }
 
 
@@ -28,6 +31,9 @@ def add_recipe_arguments(parser: argparse.ArgumentParser, *, required: bool = Tr
         nargs="+" if required else "*",
         metavar="INPUT",
         help="a YAML recipe, `quickstart`, or data files, each of which is a task",
+    )
+    parser.add_argument(
+        "--data_dir", metavar="DIR", help="with a recipe: read DIR/<task>/train.csv and the like in place of its data"
     )
     files = parser.add_argument_group("with data files: other splits, one file per training file, in order")
     for name, meaning in _FILE_FLAGS.items():
@@ -53,10 +59,12 @@ def _recipe(args: argparse.Namespace) -> "Recipe":
 
     options = {name: getattr(args, name) for name in (*_FILE_FLAGS, *TASK_FLAGS) if getattr(args, name) is not None}
     if not any(name == "quickstart" or name.lower().endswith((".yaml", ".yml")) for name in args.inputs):
+        if args.data_dir:
+            raise UserError("--data_dir replaces a recipe's data. With data files, leave it out.")
         return Recipe.from_files(args.inputs, **options)
     if len(args.inputs) > 1:
         raise UserError("Give either one recipe or data files. To add data to a recipe, list it under `tasks:`.")
     if options:
         name = next(iter(options))
         raise UserError(f"--{name} goes with data files. With a recipe, set `{name}:` on the task it belongs to.")
-    return Recipe.load(args.inputs[0])
+    return Recipe.load(args.inputs[0], args.data_dir)

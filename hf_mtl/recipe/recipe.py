@@ -38,8 +38,11 @@ class Recipe:
     peft_config: dict[str, Any] | None = None  # the options of a LoRA adapter
 
     @classmethod
-    def load(cls, path: str | Path) -> "Recipe":
-        """Read a YAML file, or the shipped `quickstart`. Data paths are relative to the file, after any symlink."""
+    def load(cls, path: str | Path, data_dir: str | Path | None = None) -> "Recipe":
+        """Read a YAML file, or the shipped `quickstart`. Data paths are relative to the file, after any symlink.
+
+        With `data_dir`, each task's splits are the files there, in place of those that the recipe names.
+        """
         path = QUICKSTART if path == "quickstart" else Path(path)
         settings, folder = read_yaml(path), path.resolve().parent
         if not isinstance(settings, dict):
@@ -54,14 +57,14 @@ class Recipe:
 
         recipe = cls(DEFAULT_MODEL, [], {split: {} for split in SPLITS}, {"output_dir": f"runs/{path.stem}"}, str(path))
         for number, entry in enumerate(entries, 1):
-            mistakes += recipe._add_task(number, entry, folder)
+            mistakes += recipe._add_task(number, entry, folder, data_dir)
         raise_together(mistakes)
         recipe = recipe.override(**settings)
         if os.path.isdir(folder / recipe.model_name_or_path):
             recipe.model_name_or_path = str(folder / recipe.model_name_or_path)
         return dataclasses.replace(recipe, origin=str(path))
 
-    def _add_task(self, number: int, entry: dict[Any, Any], folder: Path) -> list[str]:
+    def _add_task(self, number: int, entry: dict[Any, Any], folder: Path, data_dir: str | Path | None) -> list[str]:
         """Add an entry of `tasks:`, and return its mistakes."""
         name = entry.get("name")
         mistakes = unknown_keys(f"{self.origin}, task {name or number!r:.80}", entry, task_keys())
@@ -71,6 +74,8 @@ class Recipe:
         if name in self.sources["train"]:
             mistakes.append(f"{self.origin}: two tasks are named {name!r}. Rename one.")
         self.tasks.append({key: value for key, value in entry.items() if key not in SPLITS} | {"name": name})
+        if data_dir is not None:
+            entry, folder = _local_splits(Path(data_dir).expanduser(), name), Path()
         for split in (split for split in SPLITS if entry.get(split) is not None):
             try:
                 self.sources[split][name] = _source(f"{self.origin}: `{split}` of task {name!r}", entry[split], folder)
@@ -167,6 +172,21 @@ def _source(what: str, given: Any, folder: Path) -> Source:
     if not os.path.exists(path):
         raise UserError(f"{what} is {path}, which does not exist. Write data paths relative to the recipe.")
     return path
+
+
+def _local_splits(data_dir: Path, task: str) -> dict[str, str]:
+    """The files named after a split in the task's own folder, or else in `data_dir` itself."""
+    folder = data_dir / task if (data_dir / task).is_dir() else data_dir
+    found = {split: sorted([*folder.glob(split), *folder.glob(f"{split}.*")]) for split in SPLITS}
+    if not found["train"]:
+        raise UserError(
+            f"{folder} has no training file for task {task!r}. Put one at {data_dir / task / 'train.csv'}; "
+            "any other format will do too."
+        )
+    for split, paths in found.items():
+        if len(paths) > 1:
+            raise UserError(f"{folder} has several {split} files: {', '.join(p.name for p in paths)}. Keep one there.")
+    return {split: str(paths[0]) for split, paths in found.items() if paths}
 
 
 def _task_names(paths: Sequence[Path]) -> list[str]:
