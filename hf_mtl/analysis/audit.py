@@ -32,6 +32,7 @@ from ..trainer import MultiTaskTrainer
 from ..training.looking import look
 from ..training.noisy_tasks import NoisyTask, without_trusted_rows
 from ..training.task_data import declared_tasks, resolved_tasks
+from . import audit_texts
 
 ADDED_COLUMNS = ("row", "suggested_label", "suspicion")
 _JUDGES = {
@@ -49,9 +50,10 @@ class Audit:
 
     task: Task
     rows: Dataset
-    noise_rate: float  # the estimated share of wrong labels: of words for token tags, otherwise of rows
+    noise_rate: float | None  # the estimated share of wrong labels: of words for tags, of rows, or None for texts
     confusions: list[dict[str, Any]]  # `given`, `suggested` and an estimated `count`, commonest first
     trusted_rows: int
+    evidence: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # on target texts, in the input's order
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -93,8 +95,8 @@ def audit(
     model = saved_model(model, [task] if task else ())
     declared = declared_tasks([task or Task("task")], None, getattr(model, "tasks", ()))
     [task] = resolved_tasks(declared, {declared[0].name: dataset}, {})
-    if task.spec.name not in _JUDGES:
-        raise task.error(f"labels of kind {task.spec.name!r} cannot be audited, only {', '.join(_JUDGES)}.")
+    if task.spec.name not in (kinds := (*_JUDGES, *audit_texts.KINDS)):
+        raise task.error(f"labels of kind {task.spec.name!r} cannot be audited, only {', '.join(kinds)}.")
     enforce([problem for problem in check_data([task], {task.name: dataset}) if problem.is_error])
     with tempfile.TemporaryDirectory() as scratch:
         alone = dataclasses.replace(task, role="primary", weight=1.0, noise_method=None)
@@ -104,6 +106,10 @@ def audit(
         trainer.remove_callback(PrinterCallback)
         trainer.train()
     labels = trainer.audited.labels
+    if task.spec.name in audit_texts.KINDS:
+        found = audit_texts.evidence(trainer._passes, trainer.audited, len(dataset))
+        worst = np.nan_to_num(audit_texts.suspicion(found), nan=-1)
+        return Audit(task, _ranked(dataset, worst, [None] * len(dataset)), None, [], len(labels.trusted_rows), found)
     return _report(task, dataset, labels, judge(task, trainer.view, labels))
 
 
@@ -150,7 +156,8 @@ class _Auditor(MultiTaskTrainer):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         output = super().train(*args, **kwargs)
-        self.view = look(self._passes, self.audited, features=True)
+        if self.audited.task.spec.name in _JUDGES:
+            self.view = look(self._passes, self.audited, features=True)
         return output
 
 
@@ -159,7 +166,21 @@ def _report(task: Task, dataset: Dataset, labels: Labels, verdict: Verdict) -> A
     owners = torch.from_numpy(labels.unit_rows[: len(labelled)])[labelled]
     worst = torch.full((len(dataset),), -1.0).scatter_reduce(0, owners, verdict.suspicion[labelled].clamp(0, 1), "amax")
     suggested, _ = task.spec.decode(task, verdict.logits, labels.unit_counts[: len(dataset)].tolist())
-    order, scores = np.argsort(-worst.numpy(), kind="stable"), worst.tolist()
+    counts: Counter[tuple[str | None, str | None]] = Counter()
+    for given, other, weight in _disputes(task, labels, verdict, labelled):
+        counts[given, other] += weight  # type: ignore[assignment]
+    confusions = [
+        {"given": given, "suggested": other, "count": round(count)}
+        for (given, other), count in counts.most_common(_LISTED_CONFUSIONS)
+        if round(count)
+    ]
+    rate = verdict.wrong[labelled].mean().clamp(0, 1).item()
+    return Audit(task, _ranked(dataset, worst.numpy(), suggested), rate, confusions, len(labels.trusted_rows))
+
+
+def _ranked(dataset: Dataset, worst: np.ndarray, suggested: Sequence[Any]) -> Dataset:
+    """`worst` is each row's suspicion, or -1 if it has no label."""
+    order, scores = np.argsort(-worst, kind="stable"), worst.tolist()
     table = dataset.with_format("arrow")[:].replace_schema_metadata()
     for column, feature in dataset.features.items():  # names read better than indices, and go back in as they are
         if names := getattr(feature, "names", None):
@@ -170,16 +191,7 @@ def _report(task: Task, dataset: Dataset, labels: Labels, verdict: Verdict) -> A
         "suggested_label", [[own if v >= 0 else None for own, v in zip(suggested, scores, strict=True)]]
     )
     table = table.append_column("suspicion", [[round(v, 6) if v >= 0 else None for v in scores]])
-    counts: Counter[tuple[str | None, str | None]] = Counter()
-    for given, other, weight in _disputes(task, labels, verdict, labelled):
-        counts[given, other] += weight  # type: ignore[assignment]
-    confusions = [
-        {"given": given, "suggested": other, "count": round(count)}
-        for (given, other), count in counts.most_common(_LISTED_CONFUSIONS)
-        if round(count)
-    ]
-    rate = verdict.wrong[labelled].mean().clamp(0, 1).item()
-    return Audit(task, Dataset(table.take(order)), rate, confusions, len(labels.trusted_rows))
+    return Dataset(table.take(order))
 
 
 def _disputes(

@@ -57,6 +57,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def describe(found: "Audit") -> str:
+    if found.noise_rate is None:
+        return "Suspicion is a rank from 0 to 1. For this kind of task there is no noise rate, and no suggestion."
     lines = [f"Estimated noise rate: {found.noise_rate:.1%} of the {'tags' if found.task.spec.per_word else 'rows'}."]
     if not found.trusted_rows:
         lines.append("Without trusted rows, mistakes that are made consistently go uncounted.")
