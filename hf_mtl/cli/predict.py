@@ -1,6 +1,7 @@
 """Copy a file with each task's prediction and score added to every row."""
 
 import argparse
+import json
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -82,6 +83,8 @@ def _of_one_type(cells: list[Any]) -> list[Any]:
     """JSON lets a number stand among texts, and a text among lists of words."""
     from ..tasks import words
 
+    if any(isinstance(item, dict) for cell in cells if isinstance(cell, list) for item in cell):  # chats
+        return [json.dumps(cell) if isinstance(cell, list) else cell for cell in cells]
     if any(isinstance(cell, list) for cell in cells):
         return list(map(words, cells))
     return [None if cell is None else str(cell) for cell in cells]

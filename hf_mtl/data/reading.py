@@ -17,7 +17,7 @@ from ..limits import CELL_TOO_LONG, MAX_CELL, MAX_COLUMNS
 from ..places import remember_lines, row_names
 from .conll import read_conll
 from .delimited import read_delimited
-from .files import COMPRESSIONS, JSON_LINES, SEPARATORS, Source, open_bytes, require_path, split_name
+from .files import COMPRESSIONS, JSON_LINES, SEPARATORS, Source, open_bytes, require_path, split_name, text_lines
 from .grid import FileRows, is_blank
 from .records import from_records, read_json, to_column
 
@@ -25,7 +25,7 @@ Batch = dict[str, list[Any]]
 
 _WORKBOOKS = (".xlsx", ".xlsm")
 _CONLL = (".conll", ".conllu", ".iob", ".iob2", ".bio")
-_FORMATS = (*SEPARATORS, *JSON_LINES, ".json", ".parquet", *_WORKBOOKS, *_CONLL)
+_FORMATS = (*SEPARATORS, *JSON_LINES, ".json", ".parquet", *_WORKBOOKS, *_CONLL, ".txt")
 
 
 def read_table(source: Source, *, keep_blank_rows: bool = False) -> Dataset:
@@ -113,7 +113,7 @@ def _read_file(path: Path, keep_blank_rows: bool) -> Dataset:
         batches = list(_parquet_batches(path, 65_536))
         return Dataset(pa.Table.from_batches(batches) if batches else pa.table({}))
     names, rows = _rows(path)
-    all_text = extension in (*SEPARATORS, *_WORKBOOKS)
+    all_text = extension in (*SEPARATORS, *_WORKBOOKS, ".txt")
     lines: list[int] = []
     columns: list[list[Any]] = [[] for _ in names]
     for line, cells in rows:
@@ -141,6 +141,8 @@ def _rows(path: Path) -> FileRows:
         )
     if extension in SEPARATORS:
         rows = read_delimited(path, SEPARATORS[extension])
+    elif extension == ".txt":
+        rows = FileRows(["text"], ((number, [line.rstrip("\r\n")]) for number, line in enumerate(text_lines(path), 1)))
     elif extension in _WORKBOOKS:
         from .workbooks import read_workbook  # openpyxl is slow to import
 

@@ -86,16 +86,16 @@ class TokenisedTrustedData(TrustedData):
                 raise UserError("trusted_dataset has no rows. Add some, or leave it out.")
             for number in range(len(dataset)):
                 row, where = dataset[number], f"trusted_dataset, {row_names([number])}"
-                if "input_ids" not in row or _label(row) is None:
+                if "input_ids" not in row or _label(task, row) is None:
                     raise UserError(
                         f"{where} has the columns {list(row)}, but needs input_ids and a label. "
                         "Prepare it in the same way as train_dataset."
                     )
-                label = np.asarray(_label(row))
+                label = np.asarray(_label(task, row))
                 if fault := _fault(task, label):
                     raise UserError(f"{where}: {fault}. Correct it, or leave the row out.")
                 first, earlier = seen.setdefault(_key(row), (number, label))
-                if not np.array_equal(label, earlier):
+                if not task.spec.language_model and not np.array_equal(label, earlier):
                     raise UserError(
                         f"trusted_dataset, {row_names([first, number])}: the same text has conflicting labels. "
                         "Correct the wrong one."
@@ -118,14 +118,15 @@ class TokenisedTrustedData(TrustedData):
         return np.array([_key(dataset[number]) for number in range(len(dataset))])
 
     def _labelled(self, task: Task, dataset: Any) -> np.ndarray:
-        return np.array([np.any(np.asarray(_label(dataset[number])) != BLANK) for number in range(len(dataset))])
+        return np.array([np.any(np.asarray(_label(task, dataset[number])) != BLANK) for number in range(len(dataset))])
 
     def _select(self, dataset: Any, rows: np.ndarray) -> Any:
         return Subset(dataset, rows.tolist())
 
 
-def _label(row: Mapping[str, Any]) -> Any:
-    return next((row[name] for name in ("labels", "label", "label_ids") if name in row), None)
+def _label(task: Task, row: Mapping[str, Any]) -> Any:
+    own_tokens = ["input_ids"] * (task.spec.name == "causal_lm")  # its collator makes the labels from them
+    return next((row[name] for name in ("labels", "label", "label_ids", *own_tokens) if name in row), None)
 
 
 def _key(row: Mapping[str, Any]) -> int:
