@@ -52,7 +52,7 @@ def _teacher_lesson(situation: Situation) -> Lesson:
     situation.memory.update(targets=beliefs, noise_rate=1 - kept.sum() / given.sum())
     reliability = kept @ given / given.sum(0).clamp(min=1)
     weights = kept * (given @ reliability) ** 4
-    weights[labels.repeats >= 0] = 1.0
+    weights[labels.repeated] = 1.0
     # Rows are drawn by their best unit, and the others' targets scaled down, which scales their losses.
     owners = torch.from_numpy(labels.unit_rows[: len(weights)])
     row_weights = torch.zeros(len(labels.unit_counts)).scatter_reduce(0, owners, weights, "amax")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 import numpy as np
+import torch
 from torch import Tensor
 
 # In the order in which they run. After a warm-up, `main` starts from the initial weights again.
@@ -26,9 +27,13 @@ class Labels:
     def checked(self) -> Tensor:
         """The training targets, with the trusted label winning wherever a row has both."""
         targets = self.noisy.clone()
-        repeated = np.flatnonzero(self.repeats >= 0)
-        targets[repeated] = self.trusted[self.repeats[repeated]]
+        targets[self.repeated] = self.trusted[self.repeats[self.repeats >= 0]]
         return targets
+
+    @property
+    def repeated(self) -> Tensor:
+        """Which training units a trusted row repeats."""
+        return torch.from_numpy(self.repeats >= 0)
 
     @property
     def unit_rows(self) -> np.ndarray:

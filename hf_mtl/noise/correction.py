@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
@@ -51,7 +50,7 @@ class Correction(NoiseMethod):
         if stage == "main":
             assert labels.classes is not None
             logits = situation.look().logits[: len(labels.noisy)]
-            doubtful = torch.from_numpy(np.asarray(labels.repeats < 0)) & (labels.noisy >= 0)
+            doubtful = ~labels.repeated & (labels.noisy >= 0)
             targets = soft(labels.checked(), labels.classes)
             probabilities = (logits[doubtful] / self.temperature).softmax(1)
             targets[doubtful], _ = corrected(probabilities, labels.noisy[doubtful], self.rounds)

@@ -73,7 +73,7 @@ def true_probabilities(log_noisy: Tensor, features: Tensor, labels: Labels) -> T
     """
     units, classes = len(labels.noisy), log_noisy.shape[1]
     given = soft(labels.noisy, classes)
-    paired = (torch.from_numpy(labels.repeats >= 0) & (labels.noisy >= 0)).nonzero()[:, 0]
+    paired = (labels.repeated & (labels.noisy >= 0)).nonzero()[:, 0]
     known = (labels.trusted >= 0).nonzero()[:, 0]
     share = len(set(labels.repeats[paired.numpy()].tolist())) / len(known)
     found = torch.zeros(units, classes)
@@ -88,8 +88,7 @@ def true_probabilities(log_noisy: Tensor, features: Tensor, labels: Labels) -> T
 
 def with_trusted(beliefs: Tensor, labels: Labels) -> Tensor:
     """Beliefs about the training units, with certainty wherever a trusted row repeats one."""
-    repeated = torch.from_numpy(labels.repeats >= 0)
-    return torch.where(repeated[:, None], soft(labels.checked(), beliefs.shape[1]), beliefs)
+    return torch.where(labels.repeated[:, None], soft(labels.checked(), beliefs.shape[1]), beliefs)
 
 
 def _fewest_moves(noisy: Tensor, true: Tensor, given: Tensor) -> Tensor:

@@ -86,7 +86,7 @@ def judge_numbers(view: View, labels: Labels) -> Verdict:
     """Suspicion reaches a half three robust standard deviations from the expected value."""
     expected = _expected(view.logits, view, labels)
     distances = (expected - labels.noisy)[:, 0].abs()
-    unchecked = distances[labels.repeats < 0] if (labels.repeats < 0).any() else distances
+    unchecked = distances if labels.repeated.all() else distances[~labels.repeated]
     limit = 3 * unchecked.nanmedian().nan_to_num().clamp(min=1e-12) / _MEDIAN_DEVIATIONS
     suspicion = torch.maximum(1 - 1 / (1 + (distances / limit).square()), _overruled(labels))
     return Verdict(suspicion, expected, (suspicion > 0.5).float())
@@ -101,7 +101,7 @@ def _expected(outputs: Tensor, view: View, labels: Labels) -> Tensor:
     if len(known := (~labels.trusted[:, 0].isnan()).nonzero()[:, 0]):
         residuals = labels.trusted[known] - expected[units + known]
         expected += left_out_ridge(features, residuals, units + known)
-    return torch.where(torch.from_numpy(labels.repeats >= 0)[:, None], labels.checked(), expected[:units])
+    return torch.where(labels.repeated[:, None], labels.checked(), expected[:units])
 
 
 def _overruled(labels: Labels) -> Tensor:
