@@ -68,6 +68,11 @@ class _Split:
     inputs: Inputs
     labels: Labels
 
+    @property
+    def empty(self) -> np.ndarray:
+        """An instruction's further input is optional."""
+        return self.inputs.first_empty if self.task.spec.language_model else self.inputs.empty
+
     def _problem(self, text: str, rows: Sequence[int] | np.ndarray = (), *, is_error: bool = False) -> Problem:
         place = f"{self.where}, {rows_in(self.dataset, rows)}" if len(rows) else self.where
         return Problem(f"{place}: {text}", is_error, self.name, tuple(np.asarray(rows).tolist()))
@@ -84,7 +89,7 @@ class _Split:
             return
         targets, faults = self.labels.encode(self.inputs)
         yield from self._faults(faults)
-        if len(empty := np.flatnonzero(self.inputs.empty & self.labels.labelled)):
+        if len(empty := np.flatnonzero(self.empty & self.labels.labelled)):
             advice = "there is a label but no text. Fill in the text, or delete the row."
             yield self._problem(advice, empty, is_error=len(empty) == self.labels.labelled.sum())
         if self.labels.labelled[-1] and _SUMMARY_ROW.fullmatch(self.inputs.last_text.rstrip(":")):
@@ -107,7 +112,13 @@ class _Split:
         index = self.labels.index
         unknown = [label for label in self.labels.rows if label >= index.classes]
         strict = self.name == "trusted"
-        fate = "cannot be trusted" if strict else "is not learned from" if self.name in _LEARNED_FROM else "counts as a miss"
+        fate = (
+            "cannot be trusted"
+            if strict
+            else "is not learned from"
+            if self.name in _LEARNED_FROM
+            else "counts as a miss"
+        )
         for label in unknown[:_LISTED]:
             yield self._of_task(
                 f"{index.names[label]!r:.80} is no training label, and {fate}. Correct it, or add training rows.",
@@ -162,7 +173,7 @@ class _Split:
 
     def overlap(self, other: "_Split") -> Iterator[Problem]:
         theirs = other.inputs.keys[other.labels.labelled]
-        rows = np.flatnonzero(np.isin(self.inputs.keys, theirs) & self.labels.labelled & ~self.inputs.empty)
+        rows = np.flatnonzero(np.isin(self.inputs.keys, theirs) & self.labels.labelled & ~self.empty)
         if len(rows):
             yield self._problem(
                 f"{len(rows):,} of {self.labels.labelled.sum():,} {self.name} rows overlap with the {other.name} data "

@@ -35,8 +35,10 @@ def summarize(task: Task, dataset: Dataset, tokenizer: Any = None) -> SplitSumma
         if len(dataset) > _SAMPLE_ROWS:
             rows = np.random.default_rng(0).choice(len(dataset), _SAMPLE_ROWS, replace=False)
             dataset = select_rows(dataset, np.sort(rows))
-        table = tokenize(dataset, [replace(task, max_length=task.max_length + 1)], tokenizer, with_labels=False)
-        summary.too_long = float(np.mean(table.longest_sequences() > task.max_length))
+        roomier = replace(task, max_length=task.max_length + 1)
+        table = tokenize(dataset, [roomier], tokenizer, with_labels=task.spec.language_model)  # targets are cut too
+        unfed = task.spec.name == "causal_lm"  # the last token is only predicted
+        summary.too_long = float(np.mean(table.longest_sequences() + unfed > task.max_length))
     return summary
 
 

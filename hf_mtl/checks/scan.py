@@ -25,6 +25,7 @@ class Inputs:
         self._rows = dataset.select_columns(list(columns)).with_format("arrow")
         self.keys = np.zeros(len(dataset), np.int64)
         self.empty = np.zeros(len(dataset), bool)
+        self.first_empty = np.zeros(len(dataset), bool)
         self.oversized: list[int] = []
         self.last_text = ""
         for start in range(0, len(dataset), _BATCH_ROWS):
@@ -32,6 +33,7 @@ class Inputs:
             texts = list(zip(*(map(_plain, column) for column in cells), strict=True))
             self.keys[start : start + _BATCH_ROWS] = [hash(row) for row in texts]
             self.empty[start : start + _BATCH_ROWS] = [not all(row) for row in texts]
+            self.first_empty[start : start + _BATCH_ROWS] = [not row[0] for row in texts]
             self.last_text = texts[-1][0]
             self.oversized += [start + row for row, parts in enumerate(texts) if max(map(len, parts)) > MAX_CELL]
 

@@ -107,7 +107,7 @@ def run(recipe: Recipe) -> tuple[MultiTaskTrainer, dict[str, float]]:
     enforce(prepared.problems)
     for name, rows in prepared.held_out.items():
         logger.info(
-            "%s: no validation data was given, so %d of its %d rows are held out, stratified by label. "
+            "%s: no validation data was given, so %d of its %d rows are held out. "
             "To train on all of them, set validation_share to 0.",
             *(name, rows, len(prepared.files["train"][name])),
         )

@@ -99,10 +99,7 @@ def _render(record: Record, tasks: Sequence["Task"], name: str, summary: str, li
         for split, own in record.scores.get(task.name, {}).items()
         for metric, value in own.items()
     ]
-    described = [
-        (task.name, task.spec.name, task.role, " + ".join(filter(None, (task.text, task.text_pair))), _labels(task))
-        for task in tasks
-    ]
+    described = [(task.name, task.spec.name, task.role, _inputs(task), _labels(task)) for task in tasks]
     sections = {
         "Usage": f"{_IN_FOLDER}```python\n{snippet}\n```",
         "Tasks": _table(("task", "kind", "role", "input", "labels"), described),
@@ -145,6 +142,10 @@ def _front_matter(record: Record, tasks: Sequence["Task"], name: str, library: s
 
 def _hub_task(task: "Task") -> str:
     return _HUB_TASKS.get(task.spec.name, "token-classification" if task.spec.per_word else "text-classification")
+
+
+def _inputs(task: "Task") -> str:
+    return " + ".join(filter(None, (task.prefix and repr(task.prefix), task.text, task.question, task.text_pair)))
 
 
 def _labels(task: "Task") -> str:

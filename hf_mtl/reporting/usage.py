@@ -1,5 +1,6 @@
 """The code that a model card offers for trying the model. It loads from `"."`."""
 
+import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -7,10 +8,14 @@ if TYPE_CHECKING:
     from ..tasks import Task
 
 _TEXT, _PAIR = '"An example sentence."', '"Another one."'
+_CHOICES = f'["One choice.", {_PAIR}]'
+_CHAT = '[{"role": "user", "content": "Hello!"}]'
 _GENERATE = "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0], skip_special_tokens=True))"
 _ANSWERS = {
     "multiple_choice": "print(model(**{name: ids[None] for name, ids in inputs.items()}).logits)",
-    "question_answering": "print(model(**inputs).start_logits)",
+    "question_answering": "output = model(**inputs)\n"
+    "print(tokenizer.decode(inputs.input_ids[0, output.start_logits.argmax() : output.end_logits.argmax() + 1]))",
+    "masked_lm": "print(tokenizer.decode(model(**inputs).logits[inputs.input_ids == tokenizer.mask_token_id].argmax(1)))",
     "causal_lm": _GENERATE,
     "seq2seq": _GENERATE,
 }
@@ -22,13 +27,43 @@ def whole_snippet(tasks: Sequence["Task"]) -> str:
     custom = dict.fromkeys(f"{type(task.spec).__name__}()" for task in tasks if task.spec.name not in KINDS)
     kinds = f", kinds=[{', '.join(custom)}]" if custom else ""
     lines = ["import hf_mtl", "", f'pipe = hf_mtl.pipeline("."{kinds})' + "  # import your kinds first" * bool(custom)]
-    # A task whose input is token ids or a list of choices cannot read a bare text.
-    readers = [task for task in tasks if task.text != "input_ids" and task.spec.name != "multiple_choice"]
-    if readers:
-        names = ", ".join(f'"{task.name}"' for task in readers)
-        example = f"({_TEXT}, {_PAIR})" if any(task.text_pair for task in readers) else _TEXT
-        lines.append(f"print(pipe({example}{f', tasks=[{names}]' * (len(readers) < len(tasks))}))")
+    readers: dict[str, list[str]] = {}
+    for task in (task for task in tasks if task.text != "input_ids"):
+        readers.setdefault(_example(task), []).append(task.name)
+    for example, names in readers.items():
+        chosen = f", tasks={json.dumps(names, ensure_ascii=False)}" * (len(names) < len(tasks))
+        lines.append(f"print(pipe({example}{chosen}))")
     return "\n".join(lines)
+
+
+def _example(task: "Task", mask: str = "pipe.model.tokenizer.mask_token") -> str:
+    """An input as the pipeline takes it."""
+    from ..tasks.columns import column_key
+    from ..tasks.infer_layout import CHAT_COLUMNS
+
+    if task.spec.name == "multiple_choice":
+        return f"({_TEXT}, {_CHOICES})"
+    if task.spec.name == "question_answering":
+        return '("Who wrote it?", "The letter was written by a sailor.")'
+    if task.spec.hides_tokens:
+        return f'f"An example {{{mask}}}."'
+    if task.spec.name == "causal_lm":
+        return f'{{"text": {_CHAT}}}' if column_key(task.text or "") in CHAT_COLUMNS else _TEXT
+    return f"({_TEXT}, {_PAIR})" if task.text_pair else _TEXT
+
+
+def _tokenized(task: "Task") -> str:
+    """That input through the stock tokenizer."""
+    texts = _example(task, "tokenizer.mask_token").removeprefix("(").removesuffix(")")
+    if _CHAT in texts:
+        return f'tokenizer.apply_chat_template({_CHAT}, add_generation_prompt=True, return_tensors="pt")'
+    if task.spec.name == "multiple_choice":
+        texts = f"[{_TEXT}] * 2, {_CHOICES}, padding=True"
+    if task.prefix:  # with backticks escaped, so that it cannot end the card's code block
+        texts = ascii(task.prefix).replace("`", r"\x60") + f" + {texts}"
+    if task.spec.name in ("causal_lm", "seq2seq"):
+        texts += ", return_token_type_ids=False"  # `generate` refuses them
+    return f'tokenizer({texts}, return_tensors="pt")'
 
 
 def stock_snippet(task: "Task", *, adapter: bool, tokenizer: bool) -> str:
@@ -40,13 +75,10 @@ def stock_snippet(task: "Task", *, adapter: bool, tokenizer: bool) -> str:
     else:
         lines = [f"from transformers import {auto}", "", f'model = {auto}.from_pretrained(".")']
     if tokenizer:
-        texts = f"{_TEXT}, {_PAIR}" if task.text_pair else _TEXT
-        if task.spec.name == "multiple_choice":
-            texts = f'[{_TEXT}] * 2, ["One choice.", {_PAIR}], padding=True'
         lines.insert(1, "from transformers import AutoTokenizer")
         lines += [
             'tokenizer = AutoTokenizer.from_pretrained(".")',
-            f'inputs = tokenizer({texts}, return_tensors="pt")',
+            f"inputs = {_tokenized(task)}",
             _ANSWERS.get(task.spec.name, "print(model(**inputs).logits)"),
         ]
     return "\n".join(lines)

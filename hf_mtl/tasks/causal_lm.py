@@ -1,15 +1,15 @@
 """Continue a text, complete a prompt, or reply in a chat."""
 
-import json
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM
 
 from .base import BadCell
+from .cells import as_nested
 from .language import LanguageKind
+from .scan import LabelColumn
 from .sequence_kind import Example, text_of
 
 if TYPE_CHECKING:
@@ -34,6 +34,12 @@ class CausalLM(LanguageKind):
         is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
         return "it is no decoder" if is_encoder or config.is_encoder_decoder else super().unfit_for(config)
 
+    def resolve(self, task: "Task", column: LabelColumn) -> "Task":
+        plain = task.label == task.text and not any(is_chat(cell) for cell in column.sample.values())
+        if plain and self.generates(task):
+            raise task.error("plain text has no answer to compare a generated one with. Leave `metric` out.")
+        return task
+
     def generates(self, task: "Task") -> bool:
         return task.metric not in (None, "perplexity")
 
@@ -41,7 +47,8 @@ class CausalLM(LanguageKind):
         assert task.max_length is not None
         end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         chats = [messages(cell, row) for row, cell in enumerate(inputs[0])]
-        texts = ["" if chat else "\n".join(map(text_of, parts)) for chat, *parts in zip(chats, *inputs, strict=True)]
+        rows = zip(chats, *inputs, strict=True)
+        texts = ["" if chat else "\n".join(filter(None, map(text_of, parts))) for chat, *parts in rows]
         prompts = tokenizer(texts, verbose=False)["input_ids"]
         whole = task.label == task.text
         if cells is not None and not whole:
@@ -72,13 +79,16 @@ class CausalLM(LanguageKind):
         return predicted, [chat[-1]["content"] if (chat := messages(cell, 0)) else str(cell).strip() for cell in true]
 
 
+def is_chat(cell: Any) -> bool:
+    written = isinstance(cell, str) and ('"role"' in cell or "'role'" in cell)
+    return isinstance(as_nested(cell) if written else cell, list)
+
+
 def messages(cell: Any, row: int) -> list[dict[str, Any]]:
-    """A chat, also as JSON. Empty for ordinary text."""
-    if isinstance(cell, str) and cell.lstrip().startswith("[") and '"role"' in cell:
-        with suppress(ValueError):
-            cell = json.loads(cell)
-    if not isinstance(cell, list):
+    """A chat, also written as text. Empty for ordinary text."""
+    if not is_chat(cell):
         return []
+    cell = as_nested(cell)
     if not all(isinstance(item, dict) and isinstance(item.get("content"), str) and "role" in item for item in cell):
         raise BadCell(row, "each message of a chat needs a `role`, and text as its `content`")
     return cell

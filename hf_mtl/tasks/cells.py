@@ -18,6 +18,9 @@ _SAME_LABEL = {"false": "0", "true": "1", "+1": "1"}
 _LIST_ITEM = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++\.?+\d*+|True|False|None"""
 _PRINTED_LIST = re.compile(rf"\[\s*+(?:(?:{_LIST_ITEM})[,\s]*+)*+\]")
 
+# Quoted text, which stays; a comma that is missing between mappings; and the call around an array.
+_NUMPY_PRINTING = re.compile(rf"({_LIST_ITEM})|(\}}(?=\s*+\{{))|array\(|(?<=\])(?:,\s*+dtype=[\w'<]++)?\)")
+
 
 def is_blank(cell: Any) -> bool:
     if isinstance(cell, str):
@@ -67,6 +70,16 @@ def as_list(cell: Any) -> list[Any] | None:
         with suppress(ValueError, SyntaxError):
             return [ast.literal_eval(item) for item in re.findall(_LIST_ITEM, text)]
     return None
+
+
+def as_nested(cell: Any) -> Any:
+    """The mapping or list in a text, as JSON or as pandas prints it. Any other cell is returned as it is."""
+    if isinstance(cell, str) and (text := cell.strip()).startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(text)
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(_NUMPY_PRINTING.sub(lambda found: found[1] or ("}," if found[2] else ""), text))
+    return cell
 
 
 def words(cell: Any) -> list[str]:

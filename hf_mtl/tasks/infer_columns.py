@@ -50,7 +50,8 @@ def _only(task: Task, key: str, candidates: list[str], dataset: "Dataset") -> st
     if len(candidates) > 1:
         raise task.error(f"the {key} column could be any of {candidates}. Set `{key}` to one of them.")
     if not candidates:
-        raise task.error(f"found no {key} column among {dataset.column_names}. Add one, or set `{key}`.")
+        plain = " To learn from unlabelled text, set `kind` to causal_lm or masked_lm." * (key == "label")
+        raise task.error(f"found no {key} column among {dataset.column_names}. Add one, or set `{key}`.{plain}")
     return candidates[0]
 
 

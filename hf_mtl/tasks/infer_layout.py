@@ -11,7 +11,7 @@ from .task import Task
 if TYPE_CHECKING:
     from datasets import Dataset
 
-_CHATS = ("messages", "conversation")
+CHAT_COLUMNS = ("messages", "conversation")
 _CHOICES = ("choices", "options", "endings")
 _PROMPTS: dict[str, tuple[str, ...]] = {"prompt": ("completion", "response"), "instruction": ("output", "response")}
 _SOURCES = {"source": ("target",), "src": ("tgt",), "document": ("summary",), "article": ("highlights", "summary")}
@@ -34,7 +34,7 @@ def infer_layout(task: Task, dataset: "Dataset") -> Task | None:
             kind = "multiple_choice"
         elif named("question") and named("context") and named("answers") and task.label in (None, named("answers")):
             kind = "question_answering"
-        elif not named("label", "labels") and (paired(_PROMPTS) or (named(*_CHATS) and not task.label)):
+        elif not named("label", "labels") and (paired(_PROMPTS) or (named(*CHAT_COLUMNS) and not task.label)):
             kind = "causal_lm"
         elif not named("label", "labels") and (pair := paired(_SOURCES)) and is_prose(dataset, pair[1]):
             kind = "seq2seq"
@@ -53,9 +53,9 @@ def infer_layout(task: Task, dataset: "Dataset") -> Task | None:
     elif not task.spec.hides_tokens and not task.text and (pair := paired(_PROMPTS | _SOURCES)):
         task.text, task.label = pair
         if task.text_pair is None and column_key(pair[0]) == "instruction":
-            task.text_pair = named("input")
+            task.text_pair = named("input", "context")
     else:
-        task.text = task.text or named(*_CHATS) or infer_text(task, dataset, False)
+        task.text = task.text or named(*CHAT_COLUMNS) or infer_text(task, dataset, False)
         if task.spec.hides_tokens:
             task.label = task.text
         elif task.label is None:

@@ -1,6 +1,7 @@
 """One of each row's own choices."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate, chain, pairwise
 from typing import TYPE_CHECKING, Any
@@ -36,6 +37,12 @@ class MultipleChoice(SequenceKind, CategoricalKind):
         if task.class_weights is not None:
             raise task.error("a choice's place is no class. Leave `class_weights` out.")
         return replace(task, labels=task.labels or [str(place) for place in range(most)])
+
+    def cell_labels(self, task: "Task", cell: Any) -> list[Any]:
+        with suppress(BadCell):  # `targets` reports it
+            if 0 <= (place := _place(cell, 0)) < len(task.labels or ()):
+                return [(task.labels or [])[place]]
+        return []
 
     def head_config(self, task: "Task") -> dict[str, Any]:
         return {}

@@ -1,8 +1,6 @@
 """A span of a context of any length that answers a question."""
 
-import json
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,6 +11,7 @@ from torch.nn import functional
 from transformers import AutoModelForQuestionAnswering
 
 from .base import ABSENT, BLANK, BadCell
+from .cells import as_nested
 from .sequence_kind import Example, SequenceKind, text_of
 
 if TYPE_CHECKING:
@@ -135,10 +134,9 @@ def _windows(task: "Task", tokenizer: Any, inputs: list[list[Any]]) -> list[list
 
 
 def _answers(cell: Any, row: int) -> tuple[list[str], list[int]]:
-    """From `{"text": […], "answer_start": […]}`, also as JSON, or from the answer's text alone."""
+    """From `{"text": […], "answer_start": […]}`, also written as text, or from the answer's text alone."""
     if isinstance(cell, str) and cell.lstrip().startswith("{"):
-        with suppress(ValueError):
-            cell = json.loads(cell)
+        cell = parsed if isinstance(parsed := as_nested(cell), dict) else cell
     if not isinstance(cell, dict):
         return [str(text) for text in (cell if isinstance(cell, list) else [cell])], []
     texts, places = (
