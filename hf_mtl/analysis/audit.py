@@ -109,7 +109,11 @@ def audit(
     if task.spec.name in audit_texts.KINDS:
         found = audit_texts.evidence(trainer._passes, trainer.audited, len(dataset))
         worst = np.nan_to_num(audit_texts.suspicion(found), nan=-1)
-        return Audit(task, _ranked(dataset, worst, [None] * len(dataset)), None, [], len(labels.trusted_rows), found)
+        rows = _ranked(dataset, worst, [None] * len(dataset))
+        if "opposed" in found and "opposed" not in rows.column_names:
+            shares = found["opposed"][list(rows["row"])].round(6).tolist()
+            rows = rows.add_column("opposed", [None if math.isnan(share) else share for share in shares])
+        return Audit(task, rows, None, [], len(labels.trusted_rows), found)
     return _report(task, dataset, labels, judge(task, trainer.view, labels))
 
 

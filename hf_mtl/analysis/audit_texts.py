@@ -1,4 +1,4 @@
-"""Judge target texts and choices: how surprising each is to the model, and whether it pulls against the trusted rows."""
+"""Judge target texts and choices: how surprising each is, and whether it pulls against the trusted rows."""
 
 from collections.abc import Iterator
 
@@ -22,7 +22,8 @@ _MOST_TRUSTED_ROWS = 1024  # their mean gradient has settled by then
 def evidence(passes: Passes, noisy: NoisyTask, rows: int) -> dict[str, np.ndarray]:
     """For each of the training `rows`, means over its target tokens. NaN without a target.
 
-    `loss` is always there. With trusted rows, `opposed` is the share of tokens that masking would drop.
+    `loss` is always there. With trusted rows, `opposed` is the share of tokens that masking would drop, and
+    `alignment` their gradients' product with the trusted rows' gradient.
     """
     labels, team = noisy.labels, passes.team
     passes.model.eval()
@@ -43,7 +44,7 @@ def evidence(passes: Passes, noisy: NoisyTask, rows: int) -> dict[str, np.ndarra
 
 
 def suspicion(found: dict[str, np.ndarray]) -> np.ndarray:
-    """A rank from 0 to 1, not a probability."""
+    """The loss's rank, from 0 to 1. On crawled pairs that people judged, the gradients added nothing to it."""
     ranks = rankdata(found["loss"], nan_policy="omit")
     return (ranks - 0.5) / np.isfinite(ranks).sum()
 

@@ -15,7 +15,8 @@ _ANSWERS = {
     "multiple_choice": "print(model(**{name: ids[None] for name, ids in inputs.items()}).logits)",
     "question_answering": "output = model(**inputs)\n"
     "print(tokenizer.decode(inputs.input_ids[0, output.start_logits.argmax() : output.end_logits.argmax() + 1]))",
-    "masked_lm": "print(tokenizer.decode(model(**inputs).logits[inputs.input_ids == tokenizer.mask_token_id].argmax(1)))",
+    "masked_lm": "hidden = inputs.input_ids == tokenizer.mask_token_id\n"
+    "print(tokenizer.decode(model(**inputs).logits[hidden].argmax(1)))",
     "causal_lm": _GENERATE,
     "seq2seq": _GENERATE,
 }

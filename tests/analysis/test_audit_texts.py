@@ -30,7 +30,7 @@ def test_evidence_equals_stock_losses_and_token_gradients(tmp_path):
         own = losses(rows[row])
         opposed = np.mean([(gradient(loss) @ direction).item() <= 0 for loss in own])
         assert found.evidence["loss"][row] == pytest.approx(own.mean().item(), rel=1e-4)
-        assert found.evidence["opposed"][row] == pytest.approx(opposed)
+        assert found.rows.sort("row")[row]["opposed"] == pytest.approx(opposed, abs=1e-6)
     assert (found.rows[-1]["row"], found.rows[-1]["suspicion"]) == (3, None)
 
 
