@@ -144,7 +144,8 @@ class Head(nn.Module):
 
 
 def _shallow(stock: PreTrainedModel) -> PreTrainedModel:
-    twin = copy.copy(stock)
+    twin = object.__new__(type(stock))  # `copy` cannot make the class that FSDP gives a model
+    vars(twin).update(vars(stock))
     vars(twin).pop("forward", None)  # a wrapper bound to the original
     twin._modules = dict(stock._modules)
     return twin

@@ -88,5 +88,15 @@ class DeviceTrainer(Trainer):
                 self.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
         return super()._wrap_model(model, training, dataloader)
 
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        if not (self.is_fsdp_enabled and isinstance(self.model, MultiTaskModel)):
+            return super()._prepare_for_training(*args, **kwargs)
+        # accelerate would shard the table apart from the heads that are tied to it. Unseen, it stays with them.
+        vars(self.model)["get_input_embeddings"] = lambda: None
+        try:
+            return super()._prepare_for_training(*args, **kwargs)
+        finally:
+            del vars(self.model)["get_input_embeddings"]
+
     def _on_any_rank(self, condition: bool) -> bool:
         return bool(self._team.any(torch.tensor(condition)))

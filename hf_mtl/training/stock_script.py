@@ -75,8 +75,13 @@ def as_one_task(stock: PreTrainedModel, dataset: Any, collator: Collator) -> Mul
     has_classes = kind != "regression" and not KINDS[kind].language_model
     labels = [str(config.id2label[index]) for index in range(config.num_labels)] if has_classes else None
     task, backbone = Task("task", kind=kind, text="input_ids", label="labels", labels=labels), backbone_of(stock)
-    head = _ShardedHead(root, stock, backbone) if isinstance(root, FSDPModule) else Head(stock, backbone)
-    return MultiTaskModel(backbone, [task], heads=[head])
+    if isinstance(root, FSDPModule):
+        return _NeverPacked(backbone, [task], heads=[_ShardedHead(root, stock, backbone)])
+    return MultiTaskModel(backbone, [task], heads=[Head(stock, backbone)])
+
+
+class _NeverPacked(MultiTaskModel):
+    can_pack = False  # a packed pass would call the backbone on its own
 
 
 class _ShardedHead(Head):
