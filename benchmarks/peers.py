@@ -47,6 +47,9 @@ class SharedEncoder(nn.Module):
         each = torch.cat(list(features)).chunk(len(self.heads))
         return [self.loss(task, each[task], labels) for task, labels in enumerate(targets)]
 
+    def task_loss(self, task: int, batches: list[Tokens], targets: list[Tensor]) -> Tensor:
+        return self.loss(task, self.encode(batches[task]), targets[task])
+
     def forward(self, batches: list[Tokens], targets: list[Tensor]) -> dict[str, Tensor]:
         return {"loss": torch.stack(self.losses([self.encode(tokens) for tokens in batches], targets)).sum()}
 
@@ -90,20 +93,25 @@ class Stock(Trainer):
         self.shared = list(self.model.backbone.parameters())
 
 
-class Loop(Stock):
-    """Exact projection from one forward and backward pass for each task, into flat buffers that are made once."""
+class Looping(Trainer):
+    """Exact projection from one forward and backward pass for each task, into flat buffers that are made once.
+
+    It goes before a trainer that sets `shared`, and whose model has `task_loss`.
+    """
+
+    shared: list[Tensor]
 
     def __init__(self, workload: Workload, arguments: dict[str, Any]) -> None:
         super().__init__(workload, arguments)
         self.sizes = [parameter.numel() for parameter in self.shared]
         self.gradients = torch.empty(len(workload.tasks), sum(self.sizes))
 
-    def training_step(self, model: SharedEncoder, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         model.train()
         total = torch.zeros(())
-        for task, (tokens, labels) in enumerate(zip(inputs["batches"], inputs["targets"], strict=True)):
-            self._point_gradients_at(self.gradients[task].zero_())
-            loss = model.loss(task, model.encode(tokens), labels)
+        for task, gradient in enumerate(self.gradients):
+            self._point_gradients_at(gradient.zero_())
+            loss = model.task_loss(task, **inputs)
             loss.backward()
             total += loss.detach()
         primary, auxiliaries = self.gradients[0], self.gradients[1:]
@@ -114,6 +122,10 @@ class Loop(Stock):
     def _point_gradients_at(self, flat: Tensor) -> None:
         for parameter, piece in zip(self.shared, flat.split(self.sizes), strict=True):
             parameter.grad = piece.view_as(parameter)
+
+
+class Loop(Looping, Stock):
+    """The careful loop over a shared encoder."""
 
 
 def projection_multiples(gram: np.ndarray) -> np.ndarray:

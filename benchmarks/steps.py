@@ -1,127 +1,91 @@
 """Time whole optimiser steps through `trainer.train()`, beside the peers, on the same rows.
 
+`python -m benchmarks` runs the standard cases, and this command any other.
+
 A contender is a peer, or hf_mtl as METHOD[/SAMPLER][/no-onednn], such as `mgda` or `projection/exp3`. A sampler other
 than `all` takes fewer rows in a step. `no-onednn` turns off `torch.backends.mkldnn`, so that our matrix products
 come from the same library as the peers'.
 """
 
 import argparse
-import sys
-import tempfile
-import time
-from collections.abc import Mapping, Sequence
-from statistics import median
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
-import transformers
-from transformers import PrinterCallback, TrainerCallback
-
-from . import measuring
+from . import measuring, tables
 from .contenders import build
 from .peers import PEERS
+from .settings import Settings
+from .timing import Schedule, Timing, compare
 from .workload import MIXES, Workload, real_tasks
 
-_MIB = 2**20
-
-
-class Timing(NamedTuple):
-    step_seconds: float  # the mean after the warm-up
-    train_seconds: float
-    peak_bytes: float
-    gradient_bytes: float
-
-
-class _Clock(TrainerCallback):
-    """Readings are a whole turn of the loop apart, so fetching and collating rows count."""
-
-    def __init__(self) -> None:
-        self.readings: list[float] = []
-
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        self.readings.append(time.perf_counter())
-
-    on_train_begin = on_step_end
-
-
-def time_training(name: str, workload: Workload, warmup: int) -> Timing:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    transformers.set_seed(0)
-    with tempfile.TemporaryDirectory() as folder:
-        trainer, clock = build(name, workload, workload.arguments(folder)), _Clock()
-        trainer.remove_callback(PrinterCallback)
-        trainer.add_callback(clock)
-        start = time.perf_counter()
-        trainer.train()
-        whole = time.perf_counter() - start
-    step = (clock.readings[-1] - clock.readings[warmup]) / (workload.steps - warmup)
-    gradient = sum(parameter.nbytes for parameter in trainer.model.parameters() if parameter.requires_grad)
-    return Timing(step, whole, measuring.peak_bytes(), gradient)
-
-
-def compare(names: Sequence[str], workload: Workload, warmup: int, rounds: int) -> dict[str, Timing]:
-    """Medians over the rounds. Contenders take turns, so that a slow spell of the machine falls on all."""
-    runs: dict[str, list[Timing]] = {name: [] for name in names}
-    for number in range(1, rounds + 1):
-        for name in names:
-            timing = measuring.in_fresh_process(time_training, name, workload, warmup, preload=build.__module__)
-            runs[name].append(timing)
-            progress = f"{len(workload.tasks)} tasks, round {number}, {name}: {timing.step_seconds * 1000:.0f} ms"
-            print(progress, file=sys.stderr)
-    return {name: Timing(*map(median, zip(*timings, strict=True))) for name, timings in runs.items()}
+_METHODS = ("projection", "metabalance", "mgda")
+_TARGETS = {  # of those methods, by the number of tasks
+    4: {"torchjd": 4, "loop": 2, "stock": 1.5, "sum": 0.9},
+    8: {"torchjd": 7, "loop": 2, "stock": 1.5, "sum": 0.9},
+}
+_SLOW = [name for name in PEERS if name.startswith("torchjd")]
 
 
 def fastest_settings(timings: Mapping[str, Timing]) -> dict[str, Timing]:
     """Each peer only at the best of its settings."""
     best: dict[str, str] = {}
-    for name in sorted(timings, key=lambda name: timings[name].step_seconds):
-        best.setdefault(name.partition("/")[0] if name in PEERS else name, name)
+    for name, timing in timings.items():
+        kind = name.partition("/")[0] if name in PEERS else name
+        if kind not in best or timing.speed_against(timings[best[kind]]) > 1:
+            best[kind] = name
     return {name: timing for name, timing in timings.items() if name in best.values()}
 
 
 def table(timings: Mapping[str, Timing], tasks: int) -> str:
-    """Our rows also say how many times as fast they are as each peer, and the memory that they should stay within."""
+    """Where no target is set, hf_mtl should still be no slower than a peer."""
     shown = fastest_settings(timings)
-    peers = [name for name in shown if name in PEERS]
-    plain = min((timing.peak_bytes for name, timing in timings.items() if name.startswith("stock")), default=None)
-    header = [
-        "contender",
-        "ms/step",
-        *(f"speed against {peer}" for peer in peers),
-        "train() s",
-        "peak MiB",
-        "bound MiB",
-    ]
-    rows = [header, ["---", *["--:"] * (len(header) - 1)]]
-    for name, timing in shown.items():
-        ours = name not in PEERS
-        rows.append(
-            [
-                f"hf_mtl {name}" if ours else name,
-                f"{timing.step_seconds * 1000:.0f}",
-                *(f"{shown[peer].step_seconds / timing.step_seconds:.2f}×" if ours else "" for peer in peers),
-                f"{timing.train_seconds:.1f}",
-                f"{timing.peak_bytes / _MIB:.0f}",
-                f"{(plain + tasks * timing.gradient_bytes) / _MIB:.0f}" if ours and plain else "",
-            ]
-        )
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    targets = {}
+    for name in (name for name in shown if name not in PEERS):
+        stated = _TARGETS.get(tasks, {}) if name in _METHODS else {}
+        own: dict[str, float | None] = {peer: stated.get(peer.partition("/")[0], 1) for peer in shown if peer in PEERS}
+        targets[name] = own | ({"sum": stated.get("sum")} if "sum" in shown and name != "sum" else {})
+    return tables.training_table(timings, targets, tasks, hidden=timings.keys() - shown)
+
+
+def case(settings: Settings, names: Sequence[str], tasks: int, mix: str, schedule: Schedule) -> str:
+    rows = real_tasks(mix, tasks, schedule.steps * settings.batch_size)
+    workload = Workload(settings.encoder, rows, schedule.steps, settings.batch_size, settings.max_length)
+    timings = compare(build, names, workload, schedule, settings.rounds, _SLOW)
+    return f"{tables.heading(f'{tasks} tasks, {mix} lengths', workload, schedule)}\n\n{table(timings, tasks)}"
+
+
+def methods(settings: Settings) -> Iterator[str]:
+    names = [*_METHODS, "sum", "projection/no-onednn", "torchjd", "loop", "stock"]
+    yield case(settings, names, 4, "mixed", settings.schedule(2, 5))
+    yield case(settings, names, 8, "mixed", settings.schedule(2, 4))
+
+
+def shapes(settings: Settings) -> Iterator[str]:
+    names = ["projection", "loop", "stock"]
+    tiny = replace(settings, encoder=settings.tiny_encoder)
+    yield case(tiny, [*names, "sum"], 4, "mixed", settings.schedule(8, 16))
+    yield case(settings, [*names, "unit_norm"], 4, "short", settings.schedule(2, 4))
+    yield case(settings, names, 2, "mixed", settings.schedule(2, 3))
+    yield case(settings, names, 4, "long", settings.schedule(1, 3, seconds=5))
+    halved = replace(settings, batch_size=settings.batch_size // 2)
+    yield case(halved, names, 16, "mixed", settings.schedule(1, 3, seconds=5))
 
 
 def _options(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.steps", description=__doc__)
     option = parser.add_argument
-    option("--model", default="sentence-transformers/all-MiniLM-L6-v2", help="an encoder's id or folder")
+    option("--model", default=Settings.encoder, help="an encoder's id or folder")
     option("--tasks", type=int, nargs="+", default=[4, 8], help="numbers of tasks, a table for each")
     option("--mix", choices=MIXES, nargs="+", default=["mixed"], help="the lengths of the tasks' rows")
     everyone = ["projection", "sum", "projection/no-onednn", "torchjd", "loop", "stock"]
     option("--contenders", nargs="+", default=everyone, help=f"the peers are {', '.join(PEERS)}")
     option("--tune", action="store_true", help="run each chosen peer at all its settings, and show the fastest")
     option("--steps", type=int, default=2, help="timed steps")
+    option("--seconds", type=float, default=Schedule.seconds, help="stop a contender's timed steps after this long")
     option("--warmup", type=int, default=1, help="steps before the timed ones")
     option("--rounds", type=int, default=1, help="runs of each contender")
-    option("--batch_size", type=int, default=16, help="rows of each task in a step")
-    option("--max_length", type=int, default=128)
+    option("--batch_size", type=int, default=Settings.batch_size, help="rows of each task in a step")
+    option("--max_length", type=int, default=Settings.max_length)
     options = parser.parse_args(argv)
     if min(*options.tasks, options.steps, options.rounds, options.batch_size) < 1 or options.warmup < 0:
         parser.error("--tasks, --steps, --rounds and --batch_size must be 1 or more, and --warmup 0 or more")
@@ -130,21 +94,16 @@ def _options(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> None:
     options = _options(argv)
-    settings = [name for name in PEERS if options.tune and name.partition("/")[0] in options.contenders]
-    names = list(dict.fromkeys([*options.contenders, *settings]))
-    steps = options.warmup + options.steps
-    print(measuring.machine())
-    print(
-        f"\n{options.model}, float32, {options.batch_size} rows a task, at most {options.max_length} tokens. "
-        f"Warm-up steps: {options.warmup}, timed steps: {options.steps}, rounds (medians shown): {options.rounds}. "
-        "The bound is the stock Trainer's peak plus one gradient for each task."
+    variants = [name for name in PEERS if options.tune and name.partition("/")[0] in options.contenders]
+    names = list(dict.fromkeys([*options.contenders, *variants]))
+    settings = Settings(
+        options.rounds, encoder=options.model, batch_size=options.batch_size, max_length=options.max_length
     )
+    schedule = Schedule(options.warmup, options.steps, options.seconds)
+    print(f"{measuring.machine()}. Rounds: {options.rounds}.\n\n{tables.LEGEND}")
     for mix in options.mix:
         for count in options.tasks:
-            tasks = real_tasks(mix, count, steps * options.batch_size)
-            workload = Workload(options.model, tasks, steps, options.batch_size, options.max_length)
-            timings = compare(names, workload, options.warmup, options.rounds)
-            print(f"\n{count} tasks, {mix} lengths\n\n{table(timings, count)}", flush=True)
+            print(f"\n{case(settings, names, count, mix, schedule)}", flush=True)
 
 
 if __name__ == "__main__":

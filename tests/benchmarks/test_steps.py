@@ -1,22 +1,25 @@
 import pytest
 
 from benchmarks import shared_data, steps
+from benchmarks.timing import Timing
 from benchmarks.workload import real_tasks
 
 MIB = 2**20
 
 
-def test_the_table_compares_with_each_peers_fastest_setting():
+def test_the_table_compares_with_each_peers_fastest_setting_over_common_steps():
     timings = {
-        "projection": steps.Timing(0.5, 3, 900 * MIB, 50 * MIB),
-        "projection/no-onednn": steps.Timing(0.8, 4, 850 * MIB, 50 * MIB),
-        "stock": steps.Timing(2.0, 9, 1000 * MIB, 50 * MIB),
-        "stock/concatenated": steps.Timing(1.0, 5, 1500 * MIB, 50 * MIB),
+        "projection": Timing([0.5, 0.5, 2.0], 900 * MIB, 0.7, 4, 50 * MIB),
+        "sum": Timing([0.4, 0.4, 1.6], 1300 * MIB, 0.6, 3, 50 * MIB),
+        "stock": Timing([2.0, 2.0], 1000 * MIB, 2.5),
+        "stock/concatenated": Timing([1.0, 1.0, 7.0], 1500 * MIB, 1.5, 11),
     }
-    assert steps.table(timings, tasks=4).splitlines()[2:] == [
-        "| hf_mtl projection | 500 | 2.00× | 3.0 | 900 | 1200 |",
-        "| hf_mtl projection/no-onednn | 800 | 1.25× | 4.0 | 850 | 1200 |",
-        "| stock/concatenated | 1000 |  | 5.0 | 1500 |  |",
+    header, _, *rows = steps.table(timings, tasks=4).splitlines()
+    assert header.startswith("| contender | ms/step | against sum | against stock/concatenated | timed steps |")
+    assert rows == [
+        "| hf_mtl projection | 1000 | **0.80× < 0.9** | 3.00× ≥ 1.5 | 3 | 700 | 4.0 | 900 | 1200 |",
+        "| hf_mtl sum | 800 |  | 3.75× ≥ 1 | 3 | 600 | 3.0 | **1300** | 1200 |",
+        "| stock/concatenated | 3000 |  |  | 3 | 1500 | 11.0 | 1500 |  |",
     ]
 
 
