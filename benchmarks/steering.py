@@ -12,7 +12,10 @@ from .settings import Settings
 from .timing import compare
 from .workload import TaskRows
 
-_METHODS = {"masking": {"name": "masking", "start": 0}, "noise projection": {"name": "projection"}}
+_METHODS: dict[str, dict[str, Any]] = {
+    "masking": {"name": "masking", "start": 0},
+    "noise projection": {"name": "projection"},
+}
 _PLAIN = {"stock": None, "sum": None}
 _TARGETS: tables.Targets = {
     "masking": {"double backward": 2, **_PLAIN},
