@@ -1,11 +1,13 @@
 """Set aside some training rows as validation data, keeping each label's share."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 from datasets import Dataset
 
 from ..checks.scan import Inputs, Labels
+from ..errors import UserError
 from ..places import select_rows
 from ..tasks import Task, input_columns, label_cells
 
@@ -17,11 +19,17 @@ _SCORE_BINS = 10
 
 
 def hold_out(
-    tasks: Sequence[Task], train: Mapping[str, Dataset], needing: Sequence[str], share: float | None, seed: int
+    tasks: Sequence[Task],
+    train: Mapping[str, Dataset],
+    needing: Sequence[str],
+    share: float | None,
+    seed: int,
+    trusted: Mapping[str, Dataset] | None = None,
 ) -> tuple[dict[str, Dataset], dict[str, Dataset]]:
     """The training data that remains, and validation data for those of the tasks `needing` it that can have some.
 
-    Tasks that share a dataset lose the same rows, so none trains on what another is scored on.
+    Tasks that share a dataset lose the same rows, so none trains on what another is scored on. Rows that
+    repeat a `trusted` one stay in training, for the same reason.
     """
     remaining = dict(train)
     validation: dict[str, Dataset] = {}
@@ -29,7 +37,11 @@ def hold_out(
         readers = [task for task in tasks if train[task.name] is dataset]
         readers.sort(key=lambda task: (task.name not in needing, not task.primary))
         labels = [Labels(task, dataset) for task in readers]
-        held = _choose(readers, labels, dataset, share, seed)
+        checked = np.zeros(len(dataset), bool)
+        for task in (task for task in readers if trusted and task.name in trusted):
+            with suppress(UserError):  # a missing column, which the checks report
+                checked |= np.isin(_keys(task, dataset), _keys(task, (trusted or {})[task.name]))
+        held = _choose(readers, labels, dataset, checked, share, seed)
         served = [
             task.name
             for task, own in zip(readers, labels, strict=True)
@@ -41,19 +53,22 @@ def hold_out(
     return remaining, validation
 
 
+def _keys(task: Task, dataset: Dataset) -> np.ndarray:
+    return Inputs(dataset, input_columns(task, dataset.column_names)).keys
+
+
 def _choose(
-    tasks: Sequence[Task], labels: Sequence[Labels], dataset: Dataset, share: float | None, seed: int
+    tasks: Sequence[Task], labels: Sequence[Labels], dataset: Dataset, kept: np.ndarray, share: float | None, seed: int
 ) -> np.ndarray:
     """A mask of the rows to hold out."""
     labelled = np.any([own.labelled for own in labels], axis=0)
     share = min(DEFAULT_SHARE, DEFAULT_MOST_ROWS / labelled.sum()) if share is None else share
-    keys = Inputs(dataset, input_columns(tasks[0], dataset.column_names)).keys
-    _, texts, copies = np.unique(keys, return_inverse=True, return_counts=True)
+    _, texts, copies = np.unique(_keys(tasks[0], dataset), return_inverse=True, return_counts=True)
     # Texts that occur once go first: a copy left in training would flatter the score.
     random = np.random.default_rng(seed)
     priority = (copies[texts] > 1) + random.random(len(dataset))
 
-    free = labelled.copy()  # less those that keep each label in training
+    free = labelled & ~kept  # less those that keep each label in training
     for own in labels:
         for rows in (np.unique(rows) for rows in own.rows.values() or [np.flatnonzero(own.labelled)]):
             free[rows if len(rows) < _TINY_CLASS else rows[np.argsort(priority[rows])[-2:]]] = False

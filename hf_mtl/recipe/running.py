@@ -78,7 +78,7 @@ def prepare(recipe: Recipe) -> Prepared:
     needing = [task.name for task in prepared.tasks if task.name not in recipe.sources["validation"]]
     if prepared.config is not None and recipe.validation_share != 0:
         seed = prepared.config.seed if prepared.config.data_seed is None else prepared.config.data_seed
-        train, held = hold_out(prepared.tasks, files["train"], needing, recipe.validation_share, seed)
+        train, held = hold_out(prepared.tasks, files["train"], needing, recipe.validation_share, seed, files["trusted"])
         prepared.data |= {"train": train, "validation": files["validation"] | held}
         for name in (name for name in needing if name not in held):
             message = f"Task {name!r} has too few rows to hold some out, so it is not validated. Give it `validation`."
