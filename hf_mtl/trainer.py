@@ -212,6 +212,14 @@ class MultiTaskTrainer(SourcingTrainer):
             self.state.num_input_tokens_seen += int(self._team.total(torch.tensor(tokens)))
         return torch.tensor(math.nan if result.non_finite else result.loss, device=self.args.device)
 
+    def _clip_grad_norm(self, model: nn.Module) -> Tensor:
+        stepper = self._stepper
+        assert stepper is not None
+        as_assigned = stepper.choices.l2 != "coupled" and type(self).training_step is MultiTaskTrainer.training_step
+        if as_assigned and stepper.applies and self.accelerator.scaler is None and not self.is_fsdp_enabled:
+            return stepper.step.store.clip(self.args.max_grad_norm)
+        return super()._clip_grad_norm(model)
+
     def _track_num_input_tokens(self, inputs: Any) -> None:
         """`training_step` counts them."""
 

@@ -43,7 +43,8 @@ class GradientStore:
         self._like = torch.empty(0, dtype=torch.promote_types(first.dtype, torch.float32), device=first.device)
         self._buffer = self._like
         self._combined: Tensor | None = None
-        self._table_gradients: dict[tuple[int | None, int], Tensor] = {}  # kept, since fresh pages are slow
+        # Whole tables, kept since fresh pages are slow, each with the rows that were last written.
+        self._table_gradients: dict[tuple[int | None, int], tuple[Tensor, Tensor]] = {}
 
     def _lay_out(self, start: int, sizes: Mapping[Tensor, int]) -> int:
         for parameter, size in sizes.items():
@@ -210,6 +211,18 @@ class GradientStore:
         for parameter, gradient in (self._unflatten(combined, None) | heads).items():
             parameter.grad = from_local(gradient.to(parameter.dtype), parameter)
 
+    def clip(self, max_norm: float) -> Tensor:
+        """`clip_grad_norm_` for unsharded gradients as `assign` left them, skipping the tables' rows of zeros."""
+        gradients = {p: p.grad for p in self._parameters if p.grad is not None}
+        rows = {table: own for table, own in self._table_rows.items() if table in gradients}
+        values = {p: gradient.index_select(0, rows[p]) if p in rows else gradient for p, gradient in gradients.items()}
+        norm = torch.nn.utils.get_total_norm(values.values())
+        if not norm.is_cpu or norm > max_norm:  # on an accelerator, looking would cost more than multiplying
+            torch._foreach_mul_(list(values.values()), (max_norm / (norm + 1e-6)).clamp(max=1))
+            for table, own in rows.items():
+                gradients[table].index_copy_(0, own, values[table])
+        return norm
+
     def gradient(self, slot: int) -> dict[Tensor, Tensor]:
         """One slot's whole gradient of every parameter that the step reached. It lasts until the next `begin`."""
         shards = self._unflatten(self._matrix[slot], slot) | self.heads[slot]
@@ -220,9 +233,12 @@ class GradientStore:
         found = {p: vector[self._columns[p]].view(self._shapes[p]) for p in self._dense if p in self._reached}
         for table, rows in self._table_rows.items():
             if table in self._reached:
-                key = slot, id(table)
-                if key not in self._table_gradients:
-                    self._table_gradients[key] = self._like.new_empty(table.shape)
-                values = vector[self._columns[table]].view(-1, table.shape[1])
-                found[table] = self._table_gradients[key].zero_().index_copy_(0, rows, values)
+                kept, written = self._table_gradients.get((slot, id(table))) or (
+                    self._like.new_zeros(table.shape),
+                    rows,
+                )
+                # Callbacks and optimisers may write anywhere in a `.grad`.
+                kept.zero_() if slot is None else kept.index_fill_(0, written, 0)
+                found[table] = kept.index_copy_(0, rows, vector[self._columns[table]].view(-1, table.shape[1]))
+                self._table_gradients[slot, id(table)] = kept, rows
         return found

@@ -46,13 +46,13 @@ class Stepper:
         self.result = result = self.step.run(plan, number, loss_scale or 1.0, steers, self._elapsed(number))
         self.journal.add(result)
         self._count_skips(result)
-        if self._applies and self._as_drawn:
+        if self.applies and self._as_drawn:
             self.choices.planner.record(number, plan, result.losses)
-        if loss_scale is not None and not self._applies:
+        if loss_scale is not None and not self.applies:
             # A scaler needs some gradient to look at, and skips the step itself on finding this one.
             first = self.step.passes.engine.parameters[0]
             first.grad = torch.full_like(first, torch.inf)
-        self._moving = [parameter for parameter in self._decayed if parameter.grad is not None and self._applies]
+        self._moving = [parameter for parameter in self._decayed if parameter.grad is not None and self.applies]
         if self.choices.l2 == "coupled":
             gradients = [local(parameter.grad) for parameter in self._moving if parameter.grad is not None]
             cancel_growth_in_gradients(self._moving_shards(), gradients, self.step.passes.shards.total)
@@ -65,7 +65,7 @@ class Stepper:
         return 1.0 if stage.trusted_only else (number - stage.steps.start) / len(stage.steps)
 
     def before_optimizer(self, learning_rate: float) -> None:
-        self._learning_rate = learning_rate if self._applies and self._as_drawn else 0.0
+        self._learning_rate = learning_rate if self.applies and self._as_drawn else 0.0
         if self.choices.l2 == "decoupled":
             self._before = [shard.clone() for shard in self._moving_shards()]
         if self._progress and self._learning_rate:
@@ -100,7 +100,7 @@ class Stepper:
         return [local(parameter) for parameter in self._moving]
 
     @property
-    def _applies(self) -> bool:
+    def applies(self) -> bool:
         return bool(self.result.losses) and not self.result.non_finite
 
     def _count_skips(self, result: StepResult) -> None:
