@@ -27,7 +27,7 @@ from hf_mtl import MultiTaskConfig, MultiTaskTrainer, Task, pipeline
 from . import shared_data
 from .recipe_runs import kept
 
-TINY, MINI = "google/bert_uncased_L-2_H-128_A-2", "sentence-transformers/all-MiniLM-L6-v2"
+TINY = "google/bert_uncased_L-2_H-128_A-2"
 Row = dict[str, Any]
 
 
@@ -124,7 +124,7 @@ class Case:
     columns: tuple[tuple[str, str], ...] = ()
 
 
-_LARGE: dict[str, Any] = {"steps": 10, "batch_size": 4, "learning_rate": 2e-4, "test_rows": 32, "seeds": 2}
+_LARGE: dict[str, Any] = {"steps": 8, "batch_size": 4, "learning_rate": 2e-4, "test_rows": 16, "seeds": 2}
 CASES = {
     "classification": Case("trec", _classes, "accuracy"),
     "multi_label": Case("goemotions", _label_sets, "micro AUROC", learning_rate=3e-3),
@@ -149,7 +149,7 @@ CASES = {
         **_LARGE,
         columns=(("prefix", "translate English to German: "), ("metric", "perplexity")),
     ),
-    "multiple_choice": Case("copa", _choices, "accuracy", "DataCollatorForMultipleChoice", MINI, 56, 16, 1e-4, seeds=2),
+    "multiple_choice": Case("copa", _choices, "accuracy", "DataCollatorForMultipleChoice", learning_rate=3e-4),
 }
 
 
@@ -160,7 +160,13 @@ def _rows(case: Case, split: str) -> Dataset:
     return rows.take(min(len(rows), case.steps * case.batch_size if split == "train" else case.test_rows))
 
 
-def measure(kind: str, seed: int) -> dict[str, float]:
+def _without_dropout(model: torch.nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+
+
+def measure(kind: str, seed: int, paired: bool) -> dict[str, float]:
     case = CASES[kind]
     train, test = _rows(case, "train"), _rows(case, "test")
     settings: dict[str, Any] = {
@@ -170,6 +176,7 @@ def measure(kind: str, seed: int) -> dict[str, float]:
         "seed": seed,
         "save_strategy": "no",
         "disable_tqdm": True,
+        "train_sampling_strategy": "sequential" if paired else "random",
     }
     with tempfile.TemporaryDirectory() as scratch:
         tasks = [Task("task", kind=kind, **dict(case.columns))]  # type: ignore[arg-type]
@@ -177,6 +184,9 @@ def measure(kind: str, seed: int) -> dict[str, float]:
             case.model, MultiTaskConfig(f"{scratch}/a", **settings), train_dataset=train, tasks=tasks
         )
         ours.remove_callback(PrinterCallback)
+        start = ours.model.export(f"{scratch}/start")["task"] if paired else case.model
+        if paired:
+            _without_dropout(ours.model)
         ours.train()
         [task] = ours.tasks
         folder = ours.model.export(f"{scratch}/export")[task.name]
@@ -207,7 +217,9 @@ def measure(kind: str, seed: int) -> dict[str, float]:
         found = {"ours": score(exported), "export_gap": float(np.abs(gaps).max())}
 
         set_seed(seed)
-        model = task.spec.auto_model.from_pretrained(case.model, **task.spec.head_config(task))
+        model = task.spec.auto_model.from_pretrained(start, **task.spec.head_config(task))
+        if paired:
+            _without_dropout(model)
         found["untrained"] = score(model)
         arguments = TrainingArguments(f"{scratch}/b", **settings)
         stock = Trainer(model, arguments, collator(), list(map(encode, train)))
@@ -221,11 +233,13 @@ def main() -> None:
     parser.add_argument("kinds", nargs="*", metavar="KIND", help=", ".join(CASES))
     parser.add_argument("--results", type=Path, default=Path("runs/kinds"), help="finished runs stay here")
     parser.add_argument("--seeds", type=int, help="by default 3 for BERT-tiny, otherwise 2")
+    parser.add_argument("--paired", action="store_true", help="the same new head and row order, and no dropout layers")
     args = parser.parse_args()
+    results = args.results / "paired" if args.paired else args.results
     for kind in args.kinds or CASES:
         case = CASES[kind]
         seeds = range(args.seeds or case.seeds)
-        runs = [kept(args.results / f"{kind}-{seed}.json", partial(measure, kind, seed)) for seed in seeds]
+        runs = [kept(results / f"{kind}-{seed}.json", partial(measure, kind, seed, args.paired)) for seed in seeds]
         cells = [", ".join(f"{run[name]:.3f}" for run in runs) for name in ("untrained", "stock", "ours")]
         gap = max(run["export_gap"] for run in runs)
         print(f"| `{kind}` | {case.data} | {case.metric} | {' | '.join(cells)} | {gap:.0e} |", flush=True)

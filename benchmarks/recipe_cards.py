@@ -30,16 +30,16 @@ def _mix(folders: dict[str, str]) -> dict[str, Dataset]:
 
 
 def intent_and_slots() -> Run:
-    return _splits("snips"), {**_TINY, "max_steps": 150, "learning_rate": 3e-3}
+    return _splits("snips"), {**_TINY, "max_steps": 80, "learning_rate": 3e-3}
 
 
 def glue_mix() -> Run:
     files = _mix({name: name for name in ("sst2", "cola", "mrpc", "rte", "stsb")})
-    return files, {**_TINY, "max_steps": 150, "learning_rate": 5e-4}
+    return files, {**_TINY, "max_steps": 80, "learning_rate": 5e-4}
 
 
 def small_primary() -> Run:
-    return _mix({"rte": "rte", "nli": "sick", "mrpc": "mrpc"}), {**_TINY, "max_steps": 50, "learning_rate": 5e-4}
+    return _mix({"rte": "rte", "nli": "sick", "mrpc": "mrpc"}), {**_TINY, "max_steps": 30, "learning_rate": 5e-4}
 
 
 def noisy_labels() -> Run:
@@ -47,7 +47,7 @@ def noisy_labels() -> Run:
     checked = crowd.take(100).remove_columns("label").rename_column("gold", "label")
     files = {"train": crowd, "trusted": checked, "test": test.take(_SCORED_ROWS)}
     columns = {split: rows.select_columns(["text", "label"]) for split, rows in files.items()}
-    return columns, {**_TINY, "max_steps": 50, "learning_rate": 1e-3}
+    return columns, {**_TINY, "max_steps": 40, "learning_rate": 1e-3}
 
 
 def lora_instructions() -> Run:
@@ -63,9 +63,9 @@ def lora_instructions() -> Run:
 
     files = {}
     for folder, name, form in (("chat", "multi30k", chat), ("instructions", "copa", instruction)):
-        for split, rows in (("train", 64), ("validation", 8)):
+        for split, rows in (("train", 64), ("validation", 4)):
             files[f"{folder}/{split}"] = Dataset.from_list(list(map(form, shared_data.load(name, split).take(rows))))
-    return files, {"max_steps": 8, "per_device_train_batch_size": 1, "max_length": 96, "learning_rate": 1e-3}
+    return files, {"max_steps": 4, "per_device_train_batch_size": 1, "max_length": 96, "learning_rate": 1e-3}
 
 
 RUNS: dict[str, Callable[[], Run]] = {

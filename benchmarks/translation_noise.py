@@ -26,7 +26,7 @@ FAULTS = {
     "either": ["misaligned", "wrong_language"],
 }
 SHORT = {"max_length": 64, "per_device_train_batch_size": 8, "learning_rate": 3e-4}
-TRUSTED_ROWS, SCORED_ROWS = 64, 64
+TRUSTED_ROWS, SCORED_ROWS = 64, 48
 
 
 def pairs(split: str) -> Dataset:
@@ -73,20 +73,18 @@ def translated(method: str, steps: int, seed: int, card: bool) -> dict[str, floa
     if method == "masking":
         files["trusted"] = valid("train", TRUSTED_ROWS)
         settings["noise_method"] = {"name": "masking", "batch_size": 8}
-    elif method == "untrained":
-        settings |= {"max_steps": 1, "learning_rate": 0.0}
     return run_recipe("noisy_translation", files, card=card and method == "masking", **settings)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=Path("runs/translation_noise"), help="finished parts stay here")
-    parser.add_argument("--steps", type=int, default=15)
+    parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--card", action="store_true", help="also write model_cards/noisy_translation.md")
     args = parser.parse_args()
     print_aurocs(kept(args.results / f"audit-{args.seed}.json", partial(audited, args.seed)))
-    for method in ("masking", "plain", "untrained"):
+    for method in ("masking", "plain"):
         compute = partial(translated, method, args.steps, args.seed, args.card)
         scores = kept(args.results / f"{method}-{args.steps}-{args.seed}.json", compute)
         print(method, *(f"{name} {scores[f'test_translation_{name}']:.4f}" for name in ("chrf", "bleu", "perplexity")))
