@@ -1,0 +1,283 @@
+"""Tiny runs whose outcome must not depend on the layout. A new method needs one line in `METHODS` or `STAGED`."""
+
+import json
+import logging
+import os
+import traceback
+from dataclasses import dataclass
+from functools import cache, partial
+from logging.handlers import BufferingHandler
+
+import psutil
+import torch
+from transformers import AutoModelForSequenceClassification, DataCollatorWithPadding
+
+from hf_mtl import MultiTaskModel, MultiTaskTrainer, Task
+from hf_mtl.analysis.audit import audit
+from hf_mtl.gradients.shards import is_sharded, whole
+from hf_mtl.training import tokens
+from tests import toys
+from tests.devices.simulating import After, Poison, create_fsdp_accelerator, save_and_stop, with_scaler
+from tests.modeling import test_kinds
+
+GLOBAL_BATCH = 12
+LORA = {"r": 2, "target_modules": ["query", "value"], "init_lora_weights": False}
+AUXILIARY = {"auxiliary": ("animals", "size")}
+SHARES = {"mood": 3, "tags": 1, "animals": 1, "size": 2}
+SIGNALS = ["gradient_norm", "l2_gain", "gradient_l2_gain"]
+SIGNALS += [f"{kind}prediction_gain" for kind in ("", "self_", "target_", "mean_")]
+
+METHODS = {
+    "sum": {},
+    "projection": {"gradient_method": "projection", **AUXILIARY},
+    "metabalance": {"gradient_method": "metabalance", **AUXILIARY},
+    "mgda": {"gradient_method": "mgda"},
+    "mgda-shared-encoder": {"gradient_method": {"name": "mgda", "shared_encoder": True}},
+    "fade": {"gradient_method": "fade", **AUXILIARY},
+    "unit_norm": {"gradient_method": "unit_norm"},
+    "torchjd": {"gradient_method": "torchjd:UPGrad"},
+    # Scalings, samplers and L2 are independent, so they share runs.
+    "initial-uniform": {"loss_scaling": "initial", "sampler": {"name": "uniform", "draws": 2}},
+    "prior-proportional": {"loss_scaling": "prior", "sampler": {"name": "proportional", "draws": 2}},
+    "current-temperature-coupled": {"loss_scaling": "current", "sampler": "temperature", "tuning_free_l2": "coupled"},
+    "power_mean-fixed": {"loss_scaling": "power_mean", "sampler": {"name": "fixed", "shares": SHARES, "draws": 3}},
+    "exp3-decoupled": {"sampler": {"name": "exp3", "draws": 3, "per_length": True}, "tuning_free_l2": "decoupled"},
+    "flad": {"sampler": "flad", **AUXILIARY},
+    "counterfactual": {"sampler": "counterfactual"},
+    "noise-projection": {"noise_method": "projection", "trusted": ("mood", "tags"), "trusted_finish": "none"},
+    "noise-masking": {"noise_method": "masking", "trusted": ("mood", "tags"), "trusted_finish": "none"},
+}
+# These have stages before or after the schedule. One task a step keeps them short.
+_BRIEF = {"trusted": ("mood",), "sampler": "uniform"}
+STAGED = {
+    "noise-correction": {"noise_method": "correction", **_BRIEF},
+    "noise-auto": _BRIEF,
+    "finish": {"noise_method": "none", "trusted_finish": {"epochs": 2, "batch_size": 5}, **_BRIEF},
+}
+# The methods with the most state, together.
+STATEFUL = {"sampler": "exp3", "loss_scaling": "initial", "tuning_free_l2": "decoupled", **METHODS["metabalance"]}
+STATEFUL |= {"noise_method": "masking", "trusted": ("mood",), "trusted_finish": "none"}
+
+
+@dataclass(frozen=True)
+class Layout:
+    ranks: int
+    accumulation: int
+    fsdp: bool = False
+
+    @property
+    def settings(self):
+        return {
+            "per_device_train_batch_size": GLOBAL_BATCH // self.ranks // self.accumulation,
+            "gradient_accumulation_steps": self.accumulation,
+            "gradient_checkpointing": self.ranks > 1,
+        }
+
+
+LAYOUTS = {"one": Layout(1, 1), "ddp": Layout(2, 2), "fsdp": Layout(2, 2, fsdp=True), "three": Layout(3, 2)}
+# With the usual epsilon, Adam turns the rounding noise in a key bias's gradient into steps of full size.
+COMMON = {"adam_epsilon": 1e-2, "per_device_eval_batch_size": 3, "logging_strategy": "steps", "logging_steps": 1}
+
+MOVING = {"max_steps": 4, **STATEFUL}
+
+sentences = cache(toys.sentences)
+
+
+def build(folder, layout, *, auxiliary=(), trusted=(), dropout=0.0, frozen=False, given=None, **settings):
+    """Four tasks, two of them on the same rows, and an idle head. No row count divides by 2 or 3."""
+    tasks = [*toys.four_tasks(auxiliary), Task("idle", text="text", label="mood", weight=0)]
+    train = {"tags": sentences(37, 1), "size": sentences(25, 2)}
+    train |= dict.fromkeys(("mood", "animals", "idle"), sentences(31))
+    given = {"trusted_dataset": dict.fromkeys(trusted, sentences(7, 8)) or None, **(given or {})}
+    model = toys.backbone(dropout=dropout)
+    if frozen:
+        model.embeddings.requires_grad_(False)
+        model.encoder.layer[0].requires_grad_(False)
+    return toys.trainer(folder, tasks, train, model=model, given=given, **COMMON | layout.settings | settings)
+
+
+def build_stock(folder, layout, *, trusted=False, dropout=0.0, given=None, **settings):
+    tokenizer = toys.tokenizer()
+    rows = [{**tokenizer(row["text"]), "label": toys.MOODS.index(row["mood"])} for row in sentences(31)]
+    torch.manual_seed(0)
+    model = AutoModelForSequenceClassification.from_config(toys.config(dropout=dropout, num_labels=3))
+    args = toys.arguments(folder, **COMMON | layout.settings | settings)
+    given = {"trusted_dataset": rows[:7] if trusted else None, **(given or {})}
+    return MultiTaskTrainer(model, args, DataCollatorWithPadding(tokenizer), rows, rows[:13], **given)
+
+
+def weights(model):
+    return torch.cat([whole(tensor).flatten() for tensor in model.state_dict().values()])
+
+
+def outcome(trainer, **train):
+    start = weights(trainer.model)
+    idle = weights(trainer.model.head("idle")) if trainer.tasks[-1].name == "idle" else None
+    trainer.train(**train)
+    return {
+        "start": start,
+        "weights": weights(trainer.model),
+        "log": [entry for entry in trainer.state.log_history if "loss" in entry],
+        "sampler": json.dumps(trainer._choices.planner.state_dict()),
+        "idle": [weights(trainer.model.head("idle")), idle] if idle is not None else None,
+        "sharded": all(map(is_sharded, trainer.model.parameters())),
+    }
+
+
+def trained(folder, layout, builder=build, **settings):
+    return outcome(builder(folder, layout, **settings))
+
+
+def unequal_replicas(folder, layout):
+    trainer = build(folder, layout, max_steps=1, given={"eval_dataset": sentences(5)})
+    with torch.no_grad():
+        next(trainer.model.parameters()).add_(trainer.args.process_index)
+    trainer.evaluate()  # after which the stock Trainer would not make the replicas equal
+    return outcome(trainer)
+
+
+def evaluated(folder, layout, builder=build, **settings):
+    """Evaluate and save after each step, go back to the step with the highest loss, and predict."""
+    best = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}
+    best |= {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    given = settings.pop("given", {}) | ({"eval_dataset": sentences(13, 5)} if builder is build else {})
+    trainer = builder(folder, layout, given=given, max_steps=2, **best, **settings)
+    found = outcome(trainer)
+    trainer.save_model()
+    trainer.accelerator.wait_for_everyone()
+    found["metrics"] = trainer.evaluate()
+    if builder is build:
+        found["predictions"] = [trainer.predict(sentences(rows, 6)).predictions for rows in (13, 1)]
+        found["saved"] = weights(MultiTaskModel.from_pretrained(folder))
+    else:
+        found["predictions"] = [{"task": trainer.predict(trainer.eval_dataset).predictions}]
+    return found
+
+
+def of_kinds(folder, layout, family, names):
+    """Language models' heads are tied to the embeddings, and must stay so through sharding, saving and loading."""
+    settings = COMMON | layout.settings | {"max_steps": 2, "gradient_method": "unit_norm", "save_steps": 1}
+    first = test_kinds.build(folder, family, names, 13, save_strategy="steps", **settings)
+    found = outcome(first)
+    found["metrics"] = first.evaluate({name: test_kinds.data(name, 3, 9) for name in names})
+    found["saved"] = weights(MultiTaskModel.from_pretrained(folder / "checkpoint-2"))
+    second = test_kinds.build(folder, family, names, 13, **settings)
+    found["resumed"] = outcome(second, resume_from_checkpoint=str(folder / "checkpoint-1"))["weights"]
+    return found
+
+
+def scaled(folder, layout, scale=1024.0, **settings):
+    return outcome(with_scaler(build(folder, layout, **settings), scale))
+
+
+def poisoned(folder, layout, scale=None):
+    trainer = build(folder, layout, **METHODS["metabalance"])
+    Poison(trainer, "tags", {1})
+    return outcome(with_scaler(trainer, scale) if scale else trainer)
+
+
+def resumed(folder, layout, builder=build, stop=4, **settings):
+    """A run with dropout that is resumed inside its second epoch, and the unbroken one."""
+    settings = {"dropout": 0.1, "max_steps": stop + 2, **settings}
+    first = builder(folder, layout, **settings)
+    first.add_callback(After(stop, lambda control: setattr(control, "should_save", True)))
+    unbroken = outcome(first)
+    second = outcome(builder(folder, layout, **settings), resume_from_checkpoint=True)
+    return second | {"unbroken": unbroken, "epoch": unbroken["log"][stop - 1]["epoch"]}
+
+
+def resumed_in_stages(folder, layout, every, **settings):
+    """An unbroken run with dropout, and the weights that a run ends with from each of its checkpoints."""
+    settings = {"dropout": 0.1, "save_steps": every, **settings}
+    found = outcome(build(folder, layout, save_strategy="steps", **settings))
+    found["resumed"] = {
+        step: outcome(build(folder, layout, **settings), resume_from_checkpoint=str(folder / f"checkpoint-{step}"))[
+            "weights"
+        ]
+        for step in range(every, found["log"][-1]["step"], every)
+    }
+    return found
+
+
+def moved(folder, layout):
+    """Resume here what a single process began."""
+    return outcome(build(folder, layout, **MOVING), resume_from_checkpoint=str(folder.parents[1] / "checkpoint-2"))
+
+
+def begin(folder, layout):
+    trainer = build(folder, layout, **MOVING)
+    trainer.add_callback(After(2, save_and_stop))
+    return outcome(trainer)
+
+
+def audited(folder, layout):
+    args, task = toys.arguments(folder, **COMMON | layout.settings), Task("mood", text="text", label="mood")
+    rows = audit(sentences(131), toys.backbone(), task=task, args=args, processing_class=toys.tokenizer()).rows
+    return {"suspicion": sorted(zip(rows["row"], rows["suspicion"], strict=True))}
+
+
+def tokenized(folder, layout):
+    """How often this rank tokenises, and how many token files it has mapped."""
+    calls, original = [], tokens.token_batches
+    tokens.token_batches = lambda *args: calls.append(1) or original(*args)
+    try:
+        trainer = build(folder, layout)
+    finally:
+        tokens.token_batches = original
+    trainer.accelerator.wait_for_everyone()
+    return {"calls": len(calls), "sources": len(trainer._sources), "mapped": mapped(folder), "left": os.listdir(folder)}
+
+
+def mapped(folder):
+    """The files of the folder that this process has mapped."""
+    return {region.path for region in psutil.Process().memory_maps() if region.path.startswith(str(folder))}
+
+
+SAME = {
+    # A sampler gets a third step, to act on what it has learned.
+    **{name: partial(trained, max_steps=2 + ("sampler" in own), **own) for name, own in (METHODS | STAGED).items()},
+    "stock-trusted": partial(trained, builder=build_stock, trusted=True),
+    **{f"signal-{name}": partial(trained, sampler={"name": "exp3", "signal": name}) for name in SIGNALS},
+    "stateful": partial(trained, **MOVING),
+    "frozen": partial(trained, frozen=True, max_steps=2, **METHODS["projection"]),
+    "scaler": partial(scaled, **STATEFUL),
+    "non-finite": poisoned,
+    "overflow": partial(poisoned, scale=1024.0),
+    "unequal-replicas": unequal_replicas,
+}
+EVALUATED = {
+    "encoder-kinds": partial(of_kinds, family="bert", names=("choice", "answer", "hidden")),
+    "decoder-kinds": partial(of_kinds, family="llama", names=("reply", "mood")),
+    "seq2seq-kinds": partial(of_kinds, family="t5", names=("back", "tags")),
+    "evaluated": evaluated,
+    "lora": partial(evaluated, given={"peft_config": LORA}, **METHODS["projection"]),
+    "stock": partial(evaluated, builder=build_stock),
+    "stock-lora": partial(evaluated, builder=build_stock, given={"peft_config": LORA}),
+}
+RESUMED = {
+    "resumed": partial(resumed, stop=7, **STATEFUL),
+    "resumed-lora": partial(resumed, given={"peft_config": LORA}),
+    "resumed-stock": partial(resumed, builder=build_stock),
+    "resumed-stock-lora": partial(resumed, builder=build_stock, given={"peft_config": LORA}),
+}
+ALL = EVALUATED | RESUMED | SAME | {"tokenized": tokenized, "moved": moved, "begun": begin, "audited": audited}
+ALL["resumed-in-stages"] = partial(resumed_in_stages, every=3, **STAGED["noise-auto"])
+ALL["bf16"] = partial(trained, bf16=True, max_steps=2, **METHODS["projection"])
+
+
+def run_all(folder, layout, names=ALL):
+    """On each rank: write every scenario's outcome and messages, or its traceback."""
+    folder.mkdir(exist_ok=True)
+    if layout.fsdp:
+        MultiTaskTrainer.create_accelerator_and_postprocess = create_fsdp_accelerator
+    messages = BufferingHandler(10**6)
+    logging.getLogger("hf_mtl").addHandler(messages)
+    logging.getLogger("hf_mtl").setLevel(logging.INFO)
+    for name in names:
+        try:
+            found = ALL[name](folder / name, layout)
+        except Exception:
+            found = {"error": traceback.format_exc()}
+        found["messages"] = "\n".join(record.getMessage() for record in messages.buffer)
+        messages.flush()
+        torch.save(found, folder / f"{name}.{os.environ.get('RANK', 0)}.pt")

@@ -1,0 +1,151 @@
+"""Two and three real processes, with replicas or shards, against one process on the same global batch."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks import ranks
+from tests.devices import scenarios
+from tests.devices.scenarios import ALL, EVALUATED, LAYOUTS, METHODS, RESUMED, SAME, STAGED
+
+SEVERAL = ["ddp", "fsdp", "three"]
+NAMES = dict.fromkeys(LAYOUTS, tuple(ALL)) | {
+    "three": (*METHODS, *STAGED, "stateful", "evaluated", "stock", "moved", "audited")
+}
+
+
+def cases(names, layouts=SEVERAL):
+    pairs = [(layout, name) for layout in layouts for name in names if name in NAMES[layout]]
+    return pytest.mark.parametrize(("layout", "name"), pairs)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """One launch for each layout. They run side by side, since ranks mostly wait for each other."""
+    folder = tmp_path_factory.mktemp("layouts")
+    ranks.launch(1, scenarios.begin, folder, LAYOUTS["one"])
+    started = [
+        ranks.start(layout.ranks, scenarios.run_all, folder / name, layout, NAMES[name])
+        for name, layout in LAYOUTS.items()
+    ]
+    assert set(ranks.finish([process for processes in started for process in processes])) == {0}
+    return folder
+
+
+@pytest.fixture
+def results(folder):
+    def of(layout, name):
+        files = [folder / layout / f"{name}.{rank}.pt" for rank in range(LAYOUTS[layout].ranks)]
+        found = [torch.load(file, weights_only=False) for file in files]
+        for own in found:
+            assert "error" not in own, own["error"]
+        return found
+
+    return of
+
+
+def assert_same_update(found, expected, tolerance=1e-5):
+    update = expected["weights"] - expected["start"]
+    assert update.abs().max() > 1e-3
+    assert (found["weights"] - expected["weights"]).norm() <= tolerance * update.norm()
+
+
+@cases(SAME | EVALUATED)
+def test_several_ranks_train_as_one(results, layout, name):
+    [alone], (first, *others) = results("one", name), results(layout, name)
+    assert_same_update(first, alone)
+    assert first["sharded"] == (layout == "fsdp")
+    assert first["idle"] is None or torch.equal(*first["idle"])
+    for entry, expected in zip(first["log"], alone["log"], strict=True):
+        assert entry == pytest.approx(expected, rel=1e-4, abs=1e-5, nan_ok=True)
+    for other in others:
+        assert torch.equal(other["weights"], first["weights"])
+        assert other["sampler"] == first["sampler"]
+
+
+def numbers(value):
+    if isinstance(value, dict | list):
+        return [number for part in (value.values() if isinstance(value, dict) else value) for number in numbers(part)]
+    return [value]
+
+
+@cases([name for name in SAME if any(word in name for word in ("signal", "exp3", "flad", "counterfactual"))])
+def test_the_bandit_is_fed_by_all_ranks(results, layout, name):
+    alone, several = (numbers(json.loads(results(where, name)[0]["sampler"])) for where in ("one", layout))
+    assert several == pytest.approx(alone, rel=5e-3, abs=1e-4)  # rewards are small differences over the learning rate
+
+
+@cases(EVALUATED)
+def test_evaluation_and_prediction_count_each_row_once(results, layout, name):
+    [alone] = results("one", name)
+    scores = {key: value for key, value in alone["metrics"].items() if not key.endswith(("runtime", "second"))}
+    for own in results(layout, name):
+        assert {key: own["metrics"][key] for key in scores} == pytest.approx(scores, rel=1e-5, abs=1e-5)
+        for found, expected in zip(own.get("predictions", ()), alone.get("predictions", ()), strict=True):
+            for task, logits in expected.items():
+                np.testing.assert_allclose(found[task], logits, atol=1e-5, strict=True)
+        assert all(torch.equal(own[again], own["weights"]) for again in ("saved", "resumed") if again in own)
+
+
+@cases(["audited"])
+def test_an_audit_judges_each_row_once(results, layout, name):
+    for own in results(layout, name):
+        np.testing.assert_allclose(own["suspicion"], results("one", name)[0]["suspicion"], atol=1e-3, strict=True)
+
+
+@cases(RESUMED, LAYOUTS)
+def test_resuming_in_the_second_epoch_is_bit_exact(results, layout, name):
+    for own in results(layout, name):
+        assert 1 < own["epoch"] < 2
+        assert torch.equal(own["weights"], own["unbroken"]["weights"])
+        assert own["sampler"] == own["unbroken"]["sampler"]
+
+
+@cases(["resumed-in-stages"])
+def test_resuming_in_a_later_stage_is_bit_exact(results, layout, name):
+    for own in results(layout, name):
+        assert len(own["resumed"]) >= 2
+        assert all(torch.equal(weights, own["weights"]) for weights in own["resumed"].values())
+
+
+@cases(["moved"])
+def test_several_ranks_resume_what_one_began(results, layout, name):
+    assert_same_update(results(layout, name)[0], results("one", "stateful")[0])
+
+
+@cases(["begun"])
+def test_one_rank_resumes_what_several_began(results, folder, tmp_path, layout, name):
+    results(layout, name)
+    trainer = scenarios.build(tmp_path, LAYOUTS["one"], **scenarios.MOVING)
+    found = scenarios.outcome(trainer, resume_from_checkpoint=str(folder / layout / name / "checkpoint-2"))
+    assert_same_update(found, results("one", "stateful")[0])
+
+
+@cases(["non-finite", "overflow"])
+def test_one_ranks_infinite_gradient_skips_the_step_on_all(results, layout, name):
+    for own in results(layout, name):
+        assert [entry.get("skipped_steps", 0) for entry in own["log"]] == [0, 1, 1]
+
+
+@cases(["bf16"])
+def test_bf16_stays_close(results, layout, name):
+    first, second = results(layout, name)
+    assert_same_update(first, results("one", name)[0], tolerance=0.05)
+    assert torch.equal(first["weights"], second["weights"])
+
+
+@cases(["tokenized"])
+def test_one_rank_tokenises_and_all_map_its_files(results, layout, name):
+    first, second = results(layout, name)
+    assert (first["calls"], second["calls"]) == (first["sources"], 0)
+    assert first["mapped"] == second["mapped"] and len(first["mapped"]) == first["sources"]
+    assert first["left"] == []
+
+
+@cases(["sum", "frozen", "lora", "bf16", "scaler", "stock", "stock-lora"])
+def test_the_log_names_the_layout_and_the_path(results, layout, name):
+    messages = results(layout, name)[0]["messages"]
+    expected = ("(FSDP2)", "Slower exact path") if layout == "fsdp" else ("(DDP)", "Fast path")
+    assert all(words in messages for words in expected)

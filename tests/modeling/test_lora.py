@@ -1,0 +1,102 @@
+import json
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, PrefixTuningConfig
+from transformers import AutoModel
+
+from hf_mtl import MultiTaskModel, MultiTaskTrainer, UserError
+from hf_mtl.cli import main
+from tests import reference, toys
+from tests.devices import scenarios
+
+METHODS = scenarios.METHODS | scenarios.STAGED
+ROWS = toys.sentences(7, 9)
+
+
+def logits(trainer):
+    return {name: torch.from_numpy(own) for name, own in trainer.predict(ROWS).predictions.items()}
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "path"),
+    [
+        ("bert", {}, "Fast path"),
+        ("modernbert", {"target_modules": "all-linear", "lora_dropout": 0.1}, "Fast path"),
+        ("bert", {"target_modules": "all-linear", "init_lora_weights": "pissa"}, "Fast path"),
+        ("bert", {"use_dora": True}, "path"),
+        ("bert", {"target_modules": ["word_embeddings", "query"], "bias": "all"}, "path"),
+    ],
+)
+def test_a_lora_run_reloads_and_exports_merged(tmp_path, caplog, family, options, path):
+    given = {"peft_config": LoraConfig(r=2, **options)}
+    trainer = toys.trainer(tmp_path / "run", model=toys.backbone(family), given=given, gradient_method="mgda")
+    before = {name: parameter.clone() for name, parameter in trainer.model.backbone.named_parameters()}
+    with caplog.at_level("INFO", "hf_mtl"):
+        trainer.train()
+    assert path in caplog.text
+    moved = [name for name, now in trainer.model.backbone.named_parameters() if not torch.equal(now, before[name])]
+    assert moved and all("lora_" in name or ("bias" in options and name.endswith("bias")) for name in moved)
+    trainer.save_model()
+    expected = logits(trainer)
+
+    reloaded = MultiTaskTrainer(MultiTaskModel.from_pretrained(tmp_path / "run"), toys.arguments(tmp_path / "again"))
+    torch.testing.assert_close(logits(reloaded), expected, rtol=0, atol=0)
+    for task, stock in zip(
+        trainer.tasks, reference.stock_models(reloaded.model, tmp_path / "out").values(), strict=True
+    ):
+        assert not any("lora" in name for name in stock.state_dict())
+        batch = reference.stock_batch(task, ROWS, toys.tokenizer())
+        merged, own = stock.eval()(**batch).logits, expected[task.name]
+        if task.spec.per_word:
+            merged, own = merged[batch["labels"] != -100], own[own[..., 0] != -100]
+        torch.testing.assert_close(merged, own, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_one_pass_gives_the_adapter_what_one_pass_for_each_task_does(tmp_path, monkeypatch, caplog, name):
+    def run():
+        settings = {"given": {"peft_config": scenarios.LORA}, **METHODS[name]}
+        found = scenarios.trained(tmp_path, scenarios.LAYOUTS["one"], **settings)
+        return found["weights"] - found["start"]
+
+    with caplog.at_level("INFO", "hf_mtl"):
+        fast = run()
+    assert "Fast path" in caplog.text
+    monkeypatch.setattr(MultiTaskModel, "can_pack", False)
+    assert toys.relative_error(fast, run()) < 1e-5
+    assert "Slower" in caplog.text
+
+
+def test_a_recipe_asks_for_lora_and_peft_reads_the_adapter(tmp_path, tiny_bert):
+    toys.sentences().to_json(tmp_path / "rows.jsonl")
+    task = {"name": "mood", "text": "text", "label": "mood", "train": "rows.jsonl"}
+    recipe = {
+        "model_name_or_path": tiny_bert,
+        "tasks": [task],
+        "peft_config": {"r": 3},
+        "output_dir": str(tmp_path / "run"),
+    }
+    (tmp_path / "recipe.yaml").write_text(json.dumps(recipe | {"max_steps": 2, "learning_rate": 0.1, "use_cpu": True}))
+    assert main(["train", str(tmp_path / "recipe.yaml")]) == 0
+    theirs = PeftModel.from_pretrained(AutoModel.from_pretrained(tiny_bert), tmp_path / "run" / "adapter")
+    ours = MultiTaskModel.from_pretrained(tmp_path / "run").backbone
+    assert ours.peft_config["default"].r == 3
+    ids = torch.tensor([[2, 7, 9, 3]])
+    torch.testing.assert_close(theirs.eval()(input_ids=ids)[0], ours(input_ids=ids)[0])
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"rank": 2}, "option of peft_config: 'rank'"),
+        ({"target_modules": ["absent"]}, "does not fit this model"),
+        ({"r": "many"}, "peft_config"),
+        ({"layers_pattern": "layer"}, "peft_config"),
+        ({"modules_to_save": ["classifier"]}, "Heads are always trained"),
+        (PrefixTuningConfig(), "Give a peft.LoraConfig"),
+    ],
+)
+def test_mistakes(tmp_path, config, message):
+    with pytest.raises(UserError, match=message):
+        toys.trainer(tmp_path, given={"peft_config": config})
