@@ -49,7 +49,9 @@ class MultiTaskConfig(TrainingArguments):
     tuning_free_l2: Any = _option("off", "Whether weight growth is cancelled: off, coupled or decoupled.")
 
     def __post_init__(self) -> None:
-        self.best_metric_is_default = self.metric_for_best_model is None
+        watches_loss = self.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy")  # these expect a falling figure
+        if getattr(self, "metric_for_best_model", None) is None and self.load_best_model_at_end and not watches_loss:
+            self.metric_for_best_model, self.best_metric_is_default = "score", True
         direction = getattr(self, "greater_is_better", None)
         if direction is None and (self.metric_for_best_model or "").endswith(_LOWER_IS_BETTER):
             self.greater_is_better = False

@@ -82,10 +82,18 @@ class MultiTaskTrainer(SourcingTrainer):
         use_one_gpu(args)
         args.enable_jit_checkpoint = False  # SIGTERM always saves, and at a point from which resuming is exact
         if self._stock_script and peft_config is not None:
+            if optimizers[0] is not None:
+                raise UserError("The optimiser was made before the adapter. Apply peft.get_peft_model first instead.")
             model = with_adapter(model, peft_config)
+        if (
+            self._stock_script
+            and args.metric_for_best_model == "score"
+            and (args.best_metric_is_default or not compute_metrics)
+        ):
+            args.metric_for_best_model, args.greater_is_better = "loss", False  # a stock evaluation has no score
         if not self._stock_script:
             model = saved_model(model, tasks or (), args.model_init_kwargs)
-            declared = task_data.declared_tasks(tasks, train_dataset, getattr(model, "tasks", ()))
+            declared = task_data.declared_tasks(tasks, train_dataset, getattr(model, "tasks", ()), args.max_length)
             train = task_data.datasets_by_task("train_dataset", train_dataset, declared)
             validation = task_data.datasets_by_task("eval_dataset", eval_dataset, declared)
             self.tasks = task_data.resolved_tasks(declared, train, validation)
@@ -101,7 +109,10 @@ class MultiTaskTrainer(SourcingTrainer):
                 bottleneck=args.bottleneck,
             )
             set_seed(args.seed)  # for the new heads
+            given = set(model.parameters()) if isinstance(model, nn.Module) else set()
             model = None if model is None else self._assemble(model)
+            if optimizers[0] is not None and isinstance(model, nn.Module):  # it was made before these were
+                optimizers[0].param_groups[0]["params"] += [p for p in model.parameters() if p not in given]
             train_dataset, eval_dataset = train or None, validation or None
         collators, data_collator = data_collator, data_collator if self._stock_script else None
         self._stepper: Stepper | None = None

@@ -8,7 +8,7 @@ from ..errors import UserError
 from ..recipe import Recipe, run
 from ..sampling.counterfactual import Counterfactual
 from ..sampling.draw_log import read_draws
-from ..training.run_folder import refuse_earlier_run
+from ..training.run_folder import earlier_run, taken
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,8 @@ def improve_policy(recipe: Recipe, rounds: int = 2, *, entropy: float = 0.2, dra
     config = recipe.build_config()
     folders = [Path(config.output_dir, f"round-{number}") for number in range(rounds + 1)]
     for folder in () if config.overwrite_output_dir else folders:
-        refuse_earlier_run(folder)
+        if earlier_run(folder):
+            raise taken(folder)
     sampler: dict[str, Any] = {"name": "uniform", "draws": draws}
     finished = []
     for folder in folders:

@@ -1,6 +1,7 @@
 """From what the user calls `model` to a `MultiTaskModel` for a run's tasks."""
 
 import dataclasses
+import logging
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
@@ -17,6 +18,8 @@ from .families import first_position
 from .heads import Head, backbone_of, stock_model
 from .model import MultiTaskModel
 from .storage import MANIFEST
+
+logger = logging.getLogger("hf_mtl")
 
 _DEFAULT_MAX_LENGTH = 512
 _MIN_LENGTH = 4
@@ -36,6 +39,12 @@ def assemble(
         backbone, tokenizer = model.backbone, tokenizer or model.tokenizer
     elif isinstance(model, PreTrainedModel):
         backbone = backbone_of(model)
+        if backbone is not model and not any(task.spec.language_model for task in tasks):
+            logger.warning(
+                "Only the backbone of this %s is used, under new heads. To train its own head, pass one tokenised "
+                "dataset and no tasks.",
+                type(model).__name__,
+            )
     elif isinstance(model, str | PathLike):
         # Half-precision checkpoints would otherwise be trained in half precision, where small updates round away.
         backbone = _load(AutoModel, model, {"dtype": torch.float32, "use_safetensors": True, **init_kwargs})

@@ -69,7 +69,9 @@ def prepare(recipe: Recipe) -> Prepared:
         with collecting(problems):
             declared.append(Task(**fields))
     with collecting(problems):
-        declared = declared and declared_tasks(declared, None, getattr(prepared.model, "tasks", ()))
+        declared = declared and declared_tasks(
+            declared, None, getattr(prepared.model, "tasks", ()), getattr(prepared.config, "max_length", None)
+        )
     for task in declared:
         if task.name in files["train"]:
             _resolve(task, prepared)

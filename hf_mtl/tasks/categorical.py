@@ -35,11 +35,13 @@ class CategoricalKind(TaskKind):
 
     def loss(self, task: "Task", logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:
         weight = None if task.class_weights is None else logits.new_tensor(task.class_weights)
+        mass = targets.sum(-1) if targets.is_floating_point() else None
+        if mass is not None:  # smoothing must not give a loss to a blank, or a full one to a target that counts little
+            targets = targets / mass.clamp(min=1e-12)[:, None]
         losses = functional.cross_entropy(
             logits, targets, weight, ignore_index=BLANK, reduction="none", label_smoothing=label_smoothing
         )
-        # Smoothing would give a blank soft target a loss.
-        return losses * targets.any(-1) if targets.is_floating_point() else losses
+        return losses if mass is None else losses * mass
 
     def prior_loss(self, task: "Task", targets: Tensor) -> float:
         weights = _class_weights(task, targets)

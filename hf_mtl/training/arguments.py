@@ -15,10 +15,14 @@ logger = logging.getLogger("hf_mtl")
 _NO_LOADER = "rows are tokenised once and drawn inside each step, without a data loader"
 _OWN_EVALUATION = "each task is evaluated whole, on its own label column"
 
+_GENERATION = ("generation_max_length", "generation_num_beams", "generation_config")
+
 _REFUSED = {
     "deepspeed": "it partitions gradients before the tasks' can be compared; use DDP or FSDP2",
     "parallelism_config": "only data parallelism is supported",
     "torch_compile": "the shapes of packed batches change at every step",
+    "ignore_data_skip": "resuming skips no batches, and always continues the row streams",
+    "average_tokens_across_devices": "a loss is always averaged over the global batch",
     "use_liger_kernel": "its fused layers hide the tasks' gradients",
     "auto_find_batch_size": "the global batch defines a run; lower the batch size and raise accumulation instead",
 }
@@ -60,6 +64,13 @@ def check_arguments(args: TrainingArguments, *, stock_script: bool) -> None:
         value = getattr(args, name, None)
         if name in defaults and (not value if defaults[name] is True else value) and value != defaults[name]:
             raise UserError(f"{name} cannot be used with MultiTaskTrainer: {reason}. Leave it out.")
+    if args.accelerator_config.split_batches:
+        raise UserError("split_batches is not supported: the batch size is each device's. Divide it yourself.")
+    for name in ("max_length", "bottleneck", "model_init_kwargs") if stock_script else _GENERATION:
+        if getattr(args, name, None):
+            raise UserError(
+                f"{name} applies only {'with tasks' if stock_script else 'to a stock script'}. Leave it out."
+            )
     if args.train_sampling_strategy not in ("random", "sequential"):
         problem = (
             f"train_sampling_strategy={args.train_sampling_strategy!r} has no use: rows are packed without padding"

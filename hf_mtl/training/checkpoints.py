@@ -33,7 +33,7 @@ class ResumableTrainer(DeviceTrainer):
     """Checkpoints hold whole tensors and nothing that belongs to one rank, so any layout can resume them."""
 
     _checkpoint: Path | None = None  # that this run started from
-    _owns_output_dir = False
+    _owns_output_dir = _has_trained = False
     _staging = False
     _terminated = False
     _resumable_step: int | None = None  # of this run's last checkpoint with an optimiser
@@ -60,14 +60,21 @@ class ResumableTrainer(DeviceTrainer):
         folder = Path(self.args.output_dir)
         resume = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         self._checkpoint = self._find_checkpoint(resume) if resume else None
-        if not resume and not self._owns_output_dir and not self.args.overwrite_output_dir:
-            run_folder.refuse_earlier_run(folder)
-        self.accelerator.wait_for_everyone()
-        if not resume and self.args.overwrite_output_dir and self.args.should_save:
-            run_folder.clear_earlier_run(folder)
-        self._owns_output_dir, self._resumable_step = True, None
+        if self._checkpoint is None or self._checkpoint.resolve().parent != folder.resolve():
+            # This trainer's own checkpoints would mix with those of a second run just as another's would.
+            if not self.args.overwrite_output_dir:
+                self._refuse_earlier_run(unless=self._owns_output_dir and not run_folder.complete_checkpoints(folder))
+            if self.args.overwrite_output_dir and self.args.should_save:
+                run_folder.clear_earlier_run(folder)
+        self._owns_output_dir, self._has_trained, self._resumable_step = True, True, None
         with self._catching_sigterm():
             return super().train(self._checkpoint and str(self._checkpoint), *args, **kwargs)
+
+    def _refuse_earlier_run(self, *, unless: bool) -> None:
+        """The ranks that save decide for all, since the others may already see what those have written."""
+        folder = Path(self.args.output_dir)
+        if self._on_any_rank(self.args.should_save and not unless and bool(run_folder.earlier_run(folder))):
+            raise run_folder.taken(folder)
 
     def _find_checkpoint(self, resume: str | bool) -> Path:
         if isinstance(resume, bool):
@@ -166,12 +173,28 @@ class ResumableTrainer(DeviceTrainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         reshard(self.model)
         folder = Path(output_dir or self.args.output_dir)
+        if folder.resolve() == Path(self.args.output_dir).resolve():
+            self._claim_output_dir(folder)
+        if self.args.should_save and not isinstance(self.model, MultiTaskModel):
+            for name in (storage.MANIFEST, storage.HEADS):  # or they would pass for the new model's
+                (folder / name).unlink(missing_ok=True)
         state = {name: self._gathered(tensor) for name, tensor in self.model.state_dict().items()}
         if self.args.should_save and isinstance(self.model, MultiTaskModel):
             self.model.save_pretrained(folder, state)
             (folder / "training_args.json").write_text(json.dumps(self.args.to_dict(), indent=2, default=repr))
         elif self.args.should_save:
             self._save(str(folder), state)
+
+    def _claim_output_dir(self, folder: Path) -> None:
+        loaded_from = Path(self.model.config.name_or_path).resolve() if self.model.config.name_or_path else None
+        if not (self._has_trained or self.args.overwrite_output_dir) and loaded_from != folder.resolve():
+            self._refuse_earlier_run(unless=self._owns_output_dir)
+            self._owns_output_dir = True
+
+    def save_metrics(self, split: str, metrics: dict[str, float], combined: bool = True) -> None:
+        """Scores of the untrained model do not make the folder another run's."""
+        self._owns_output_dir |= not run_folder.earlier_run(Path(self.args.output_dir))
+        super().save_metrics(split, metrics, combined)
 
     def _gathered(self, value: Any) -> Any:
         """Whole, on the ranks that save. The others only help to gather."""

@@ -61,7 +61,8 @@ def settle(args: MultiTaskConfig, feed: Feed, *, frozen_backbone: bool) -> Choic
     if not any(task.primary for task in tasks):
         raise UserError("Every run needs a primary task with a weight above 0. Set one task's role to 'primary'.")
     method = methods.gradient_method(given("gradient_method"))
-    method.check(StepTasks(*zip(*((task.name, task.primary, task.weight) for task in tasks), strict=True)))
+    names, primary, weights = zip(*((task.name, task.primary, task.weight) for task in tasks), strict=True)
+    method.check(StepTasks(names, primary, weights))
     if frozen_backbone and method.needs_gram:
         raise UserError(f"The backbone is frozen, so {method.name!r} has no shared gradients to weigh. Use 'sum'.")
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from transformers import Seq2SeqTrainer
+from transformers import EarlyStoppingCallback, Seq2SeqTrainer
 from transformers.trainer_utils import EvalPrediction, PredictionOutput, speed_metrics
 
 from ..errors import UserError, unknown
@@ -35,7 +35,8 @@ class EvaluatingTrainer(PublishingTrainer, Seq2SeqTrainer):
 
     def _choose_best_metric(self) -> None:
         args = self.args
-        if args.best_metric_is_default and args.load_best_model_at_end:
+        stops_early = any(isinstance(callback, EarlyStoppingCallback) for callback in self.callback_handler.callbacks)
+        if stops_early and args.metric_for_best_model is None:
             args.metric_for_best_model, args.greater_is_better = "score", True
         if self._validation is not None and args.metric_for_best_model and self.compute_metrics is None:
             names = self._validation.metric_names(self.model)
@@ -58,6 +59,7 @@ class EvaluatingTrainer(PublishingTrainer, Seq2SeqTrainer):
             self._trusted.report_overlap(eval_dataset, "test" if metric_key_prefix == "test" else "validation")
         if self._stock_script:
             return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix, **generation)
+        _refuse_generation_options(generation)
         data = self._validation if eval_dataset is None else self._evaluation_set(eval_dataset, "eval_dataset")
         if data is None:
             raise UserError("There is nothing to evaluate on. Pass an eval_dataset.")
@@ -78,6 +80,7 @@ class EvaluatingTrainer(PublishingTrainer, Seq2SeqTrainer):
         self._trusted.report_overlap(test_dataset, "test")
         if self._stock_script:
             return super().predict(test_dataset, ignore_keys, metric_key_prefix, **generation)
+        _refuse_generation_options(generation)
         data = self._evaluation_set(test_dataset, "test_dataset", scored=False)
         logits, metrics = self._score(data, metric_key_prefix)
         self._note_scores(metrics, metric_key_prefix, test_dataset)
@@ -116,7 +119,7 @@ class EvaluatingTrainer(PublishingTrainer, Seq2SeqTrainer):
     def _holdout_scorer(self, name: str, withheld: Any) -> Callable[[Any], dict[str, float]]:
         """A function from row numbers to the scores of those withheld rows."""
         if self._stock_script:
-            logits, labels, _ = super().predict(withheld)
+            logits, labels, _ = super().predict(withheld, metric_key_prefix="holdout")
             return lambda rows: self.compute_metrics(EvalPrediction(logits[rows], labels[rows]))  # type: ignore[misc,index]
 
         def scores(rows: Any) -> dict[str, float]:
@@ -124,3 +127,8 @@ class EvaluatingTrainer(PublishingTrainer, Seq2SeqTrainer):
             return {key[1:]: value for key, value in found.items() if key.startswith(f"_{name}_")}
 
         return scores
+
+
+def _refuse_generation_options(options: dict[str, Any]) -> None:
+    if options:
+        raise UserError(f"Only a stock script takes {min(options)}. Tasks generate greedily, up to their max_length.")

@@ -1,6 +1,7 @@
 """What a run must keep when it is resumed."""
 
 from collections.abc import Sequence
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 from ..config import CHOICES, MultiTaskConfig
@@ -18,10 +19,17 @@ def identity(args: MultiTaskConfig, sources: Sequence[Source], layout: Layout) -
             found[f"the data of task {task.name!r}"] = f"{len(source.rows)} rows ({source.rows.fingerprint()[:12]})"
             rows = layout.rows_per_draw(task)
             found[f"{_BATCH} of task {task.name!r}" if task.batch_size else _BATCH] = rows
-    for name in CHOICES:
-        choice = getattr(args, name)
-        found[name] = choice if isinstance(choice, str | bool | dict | None) else type(choice).__name__
+    found |= {name: described(getattr(args, name)) for name in CHOICES}
     return found | {name: getattr(args, name) for name in ("seed", "data_seed", "train_sampling_strategy")}
+
+
+def described(choice: Any) -> Any:
+    """A choice as plain values. Of an object, its class and its simple options count."""
+    if isinstance(choice, str | bool | dict | None):
+        return choice
+    options = [field.name for field in fields(choice) if field.init] if is_dataclass(choice) else []
+    values = {name: getattr(choice, name) for name in options}
+    return {"name": type(choice).__name__} | {n: v for n, v in values.items() if isinstance(v, str | int | float)}
 
 
 def explain_change(name: str, saved: Any, now: Any, layout: Layout) -> str:

@@ -10,7 +10,7 @@ from ..errors import UserError
 
 _MARKER = "complete.json"
 _RUN_FILES = (
-    "checkpoint-[0-9]*",
+    "adapter_model.safetensors",
     "hf_mtl.json",
     "model*.safetensors",
     "heads.safetensors",
@@ -24,15 +24,15 @@ _RUN_FILES = (
 
 def earlier_run(folder: Path) -> list[Path]:
     """What a run has left in the folder."""
-    return [path for pattern in _RUN_FILES for path in sorted(folder.glob(pattern))]
+    checkpoints = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    return checkpoints + [path for pattern in _RUN_FILES for path in folder.glob(pattern)]
 
 
-def refuse_earlier_run(folder: Path) -> None:
-    if found := earlier_run(folder):
-        raise UserError(
-            f"{folder} already holds a run ({found[0].name}). Choose another output_dir, continue the run with "
-            "resume_from_checkpoint, or replace it with MultiTaskConfig's overwrite_output_dir."
-        )
+def taken(folder: Path) -> UserError:
+    return UserError(
+        f"{folder} already holds a run. Choose another output_dir, continue the run with resume_from_checkpoint, or "
+        "replace it with MultiTaskConfig's overwrite_output_dir."
+    )
 
 
 def clear_earlier_run(folder: Path) -> None:

@@ -12,8 +12,9 @@ from ..modeling.model import MultiTaskModel
 from ..tasks import describe
 from . import task_data
 from .choices import Choices, settle
+from .course import plan_stages
 from .evaluating import EvaluatingTrainer
-from .identity import explain_change, identity
+from .identity import described, explain_change, identity
 from .stock_script import as_one_task
 from .tokens import Tokenizer
 from .trusted_data import TokenisedTrustedData, TrustedData
@@ -34,12 +35,6 @@ class SourcingTrainer(EvaluatingTrainer):
             self.model.tokenizer, self._team, self.args.local_process_index, self.args.output_dir
         )
         self._prepare_validation()
-        if self.optimizer is not None:  # it was made before the heads were
-            known = {parameter for group in self.optimizer.param_groups for parameter in group["params"]}
-            backbone = set(self.model.backbone.parameters())
-            added = [parameter for parameter in self.model.parameters() if parameter not in backbone]
-            if known.isdisjoint(added):
-                self.optimizer.param_groups[0]["params"].extend(added)
         trained = [task for task in self.tasks if task.weight]
         if self.train_dataset and not trained:
             raise UserError("Every task has weight 0, so nothing would be trained. Give one a weight above 0.")
@@ -94,6 +89,9 @@ class SourcingTrainer(EvaluatingTrainer):
 
     def _identity(self) -> dict[str, Any]:
         trusted = {f"the trusted rows of task {own.task.name!r}": own.rows.fingerprint()[-12:] for own in self._noisy}
+        trusted |= {f"the noise method of task {own.task.name!r}": described(own.method) for own in self._noisy}
+        if len(plan_stages(self._noisy, 1000)) > 1:  # the stages' bounds follow from the schedule's length
+            trusted |= {name: getattr(self.args, name) for name in ("max_steps", "num_train_epochs")}
         return identity(self.args, self._sources, self._layout) | trusted
 
     def _explain_change(self, name: str, saved: Any, now: Any) -> str:

@@ -44,6 +44,8 @@ class StagedTrainer(ResumableTrainer):
     def _load_best_model(self) -> None:
         if len(self._stages) == 1 or all(own.task.clean_validation for own in self._noisy):
             super()._load_best_model()
+        else:  # or `Trainer` would keep that checkpoint in place of the last
+            self.state.best_model_checkpoint = None
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         main = next((len(stage.steps) for stage in self._stages if stage.name == "main"), num_training_steps)

@@ -43,8 +43,10 @@ def is_stock_script(model: Any, tasks: Any, dataset: Any) -> bool:
         return False
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         return dataset is None
-    columns = getattr(dataset, "column_names", None) or getattr(dataset, "columns", None)
-    return "input_ids" in (columns if columns is not None else dataset[0] if len(dataset) else ())
+    if hasattr(dataset, "iloc") or not len(dataset):
+        return False
+    first = dataset[0]  # a transform may add the ids, which `column_names` would not show
+    return isinstance(first, Mapping) and "input_ids" in first
 
 
 def with_adapter(stock: Any, peft_config: Any) -> Any:

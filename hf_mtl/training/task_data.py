@@ -24,11 +24,15 @@ _SOLE_TASK = "task"
 _FIXED_BY_TRAINING = ("kind", "labels")
 
 
-def declared_tasks(tasks: Sequence[Task] | None, train_dataset: Any, saved: Sequence[Task]) -> list[Task]:
+def declared_tasks(
+    tasks: Sequence[Task] | None, train_dataset: Any, saved: Sequence[Task], max_length: int | None = None
+) -> list[Task]:
     """The run's tasks as the user describes them, filled in from the saved model's tasks of the same names."""
-    known = {task.name: task for task in saved}
+    known = {task.name: dataclasses.replace(task, max_length=max_length or task.max_length) for task in saved}
     if tasks is None:
         names = list(train_dataset) if isinstance(train_dataset, Mapping) else list(known) or [_SOLE_TASK]
+        if "train" in names and {"validation", "test", "dev", "valid"} & set(names):
+            raise UserError(f"train_dataset holds the splits {names}, which would each be a task. Pass its ['train'].")
         tasks = [known.get(name) or Task(name) for name in names]
     if not tasks or not all(isinstance(task, Task) for task in tasks):
         raise UserError('tasks must be a list of one or more Task objects, such as [Task("intent")].')
