@@ -22,7 +22,7 @@ _SCORED_ROWS = 250
 
 def _splits(name: str, folder: str = ".") -> dict[str, Dataset]:
     train, validation = (shared_data.load(name, split) for split in ("train", "validation"))
-    return {f"{folder}/train": train, f"{folder}/validation": validation.take(_SCORED_ROWS)}
+    return {f"{folder}/train": train, f"{folder}/validation": validation.shuffle(0).take(_SCORED_ROWS)}
 
 
 def _mix(folders: dict[str, str]) -> dict[str, Dataset]:
@@ -30,16 +30,16 @@ def _mix(folders: dict[str, str]) -> dict[str, Dataset]:
 
 
 def intent_and_slots() -> Run:
-    return _splits("snips"), {**_TINY, "max_steps": 80, "learning_rate": 3e-3}
+    return _splits("snips"), {**_TINY, "max_steps": 200, "learning_rate": 3e-3}
 
 
 def glue_mix() -> Run:
     files = _mix({name: name for name in ("sst2", "cola", "mrpc", "rte", "stsb")})
-    return files, {**_TINY, "max_steps": 80, "learning_rate": 5e-4}
+    return files, {**_TINY, "max_steps": 200, "learning_rate": 5e-4}
 
 
 def small_primary() -> Run:
-    return _mix({"rte": "rte", "nli": "sick", "mrpc": "mrpc"}), {**_TINY, "max_steps": 30, "learning_rate": 5e-4}
+    return _mix({"rte": "rte", "nli": "sick", "mrpc": "mrpc"}), {**_TINY, "max_steps": 100, "learning_rate": 5e-4}
 
 
 def noisy_labels() -> Run:
