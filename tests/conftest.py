@@ -1,9 +1,16 @@
 import gc
+import os
 
 import pytest
+import torch
 
 from benchmarks import shared_data
 from tests import toys
+
+
+def pytest_configure():
+    torch.set_num_threads(1)  # the models are tiny, and test processes run side by side
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def pytest_collection_finish():

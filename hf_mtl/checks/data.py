@@ -175,8 +175,9 @@ class _Split:
         theirs = other.inputs.keys[other.labels.labelled]
         rows = np.flatnonzero(np.isin(self.inputs.keys, theirs) & self.labels.labelled & ~self.empty)
         if len(rows):
+            named = "" if other.where == f"the {other.name} data" else f" ({other.where})"
             yield self._problem(
-                f"{len(rows):,} of {self.labels.labelled.sum():,} {self.name} rows overlap with the {other.name} data "
-                f"({other.where}), so scores may be too high. Keep each text in one split.",
+                f"{len(rows):,} of {self.labels.labelled.sum():,} {self.name} rows overlap with the {other.name} data"
+                f"{named}, so scores may be too high. Keep each text in one split.",
                 rows,
             )

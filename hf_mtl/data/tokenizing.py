@@ -77,7 +77,8 @@ def _as_dataset(dataset: Table) -> Dataset:
 
 def input_cells(task: Task, dataset: Table, start: int = 0, stop: int | None = None) -> list[list[Any]]:
     if isinstance(dataset, Mapping):
-        return [dataset[column][start:stop] for column in input_columns(task, list(dataset))]
+        # Through Arrow, which refuses what a `Dataset` would, such as half a character.
+        return [pa.array(dataset[column][start:stop]).to_pylist() for column in input_columns(task, list(dataset))]
     table = dataset.with_format("arrow")[start:stop]
     return [table[column].to_pylist() for column in input_columns(task, dataset.column_names)]
 

@@ -103,7 +103,7 @@ def test_the_keys_read_from_source_are_the_real_fields():
     def fields(cls):
         return {field.name for field in dataclasses.fields(cls) if field.init}
 
-    assert set(setting_keys()) == fields(MultiTaskConfig) | {"model_name_or_path", "validation_share"}
+    assert set(setting_keys()) == fields(MultiTaskConfig) | {"model_name_or_path", "validation_share", "peft_config"}
     assert set(task_keys()) == fields(Task) | set(SPLITS)
 
 

@@ -5,12 +5,12 @@ import pytest
 import torch
 from pytest import approx
 from scipy.stats import entropy
-from tests.devices.simulating import After, save_and_stop
 
 from hf_mtl import UserError
 from hf_mtl.sampling.counterfactual import best_policy, estimated_value, improvement_reward
 from hf_mtl.sampling.draw_log import FILE_NAME, Draw, read_draws, write_draws
 from tests import toys
+from tests.devices.simulating import After, save_and_stop
 from tests.sampling import bandits
 
 
