@@ -38,7 +38,10 @@ class Auto(NoiseMethod):
         return _teacher_lesson(situation) if stage == "main" else _student_lesson(situation)
 
     def finish_weight(self, situation: Situation) -> float:
-        return min(1.0, 2 * situation.memory["noise_rate"].item())
+        labels = situation.labels
+        # Suspects that were mostly wrong indeed carry more than the noise rate, which they understate, gives them.
+        overturned = (labels.checked() != labels.noisy)[labels.repeated & (labels.noisy >= 0)].float().mean().item()
+        return min(1.0, max(2 * situation.memory["noise_rate"].item(), overturned if overturned > 0.5 else 0.0))
 
 
 def _teacher_lesson(situation: Situation) -> Lesson:
