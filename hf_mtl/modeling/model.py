@@ -190,7 +190,8 @@ class MultiTaskModel(nn.Module):
 
     @property
     def can_pack(self) -> bool:
-        return family(self.backbone) is not None
+        # A packed pass may read a layer's weights from outside it, where FSDP has not gathered them.
+        return family(self.backbone) is not None and not getattr(self, "_is_fsdp_managed_module", False)
 
     @contextmanager
     def packing(self, *, prune: bool = True) -> Iterator[None]:

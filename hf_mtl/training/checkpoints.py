@@ -178,7 +178,9 @@ class ResumableTrainer(DeviceTrainer):
         if self.args.should_save and not isinstance(self.model, MultiTaskModel):
             for name in (storage.MANIFEST, storage.HEADS):  # or they would pass for the new model's
                 (folder / name).unlink(missing_ok=True)
-        state = {name: self._gathered(tensor) for name, tensor in self.model.state_dict().items()}
+        live = self.model.state_dict(keep_vars=True)
+        gathered = {tensor: self._gathered(tensor.detach()) for tensor in dict.fromkeys(live.values())}
+        state = {name: gathered[tensor] for name, tensor in live.items()}  # tied weights stay one tensor
         if self.args.should_save and isinstance(self.model, MultiTaskModel):
             self.model.save_pretrained(folder, state)
             (folder / "training_args.json").write_text(json.dumps(self.args.to_dict(), indent=2, default=repr))

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
 from transformers import Trainer, TrainingArguments
 
 from ..errors import UserError
+from ..gradients.shards import reshard
 from ..gradients.team import Team
 from ..modeling.model import MultiTaskModel
 
@@ -97,6 +98,11 @@ class DeviceTrainer(Trainer):
             return super()._prepare_for_training(*args, **kwargs)
         finally:
             del vars(self.model)["get_input_embeddings"]
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().evaluation_loop(*args, **kwargs)
+        reshard(self.model)
+        return output
 
     def _on_any_rank(self, condition: bool) -> bool:
         return bool(self._team.any(torch.tensor(condition)))

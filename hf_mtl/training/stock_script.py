@@ -16,7 +16,7 @@ from transformers import (
 
 from ..data.collating import Collator, fetch
 from ..errors import UserError
-from ..gradients.shards import stock_class
+from ..gradients.shards import reshard, stock_class
 from ..modeling.adapters import lora_config
 from ..modeling.heads import Head, backbone_of
 from ..modeling.model import MultiTaskModel
@@ -91,10 +91,14 @@ class _ShardedHead(Head):
 
     def __init__(self, root: Any, stock: PreTrainedModel, backbone: PreTrainedModel) -> None:
         super().__init__(stock, backbone)
+        self.stock.__class__ = stock_class(stock)  # FSDP does not know this twin
         self._root = (root,)
 
     def forward(self, features: Tensor | None = None, *, choices: bool = False, **inputs: Tensor) -> Tensor:
-        return self._root[0](**inputs, return_dict=True).logits
+        logits = self._root[0](**inputs, return_dict=True).logits
+        if not logits.requires_grad:  # no backward will do it
+            reshard(self._root[0])
+        return logits
 
 
 def _family_of_kinds(stock: PreTrainedModel) -> str:
