@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -76,22 +77,24 @@ def merged_state(backbone: PreTrainedModel) -> dict[str, Tensor]:
     return base_state(backbone.state_dict())
 
 
-def own_weights(model: PreTrainedModel, state: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
-    """The adapter's tensors among the model's, not copied, under the names that peft saves them by."""
+def _as_saved(model: PreTrainedModel, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return _peft().get_peft_model_state_dict(model, state, save_embedding_layers=False)
 
 
-def read_weights(folder: Path) -> dict[str, Tensor]:
-    return load_file(folder / _WEIGHTS)
+def read_weights(folder: Path, model: PreTrainedModel) -> dict[str, Tensor]:
+    """A saved adapter's tensors, under their names in the model. peft's own loading cannot fill FSDP's shards."""
+    names, saved = list(model.state_dict()), load_file(folder / _WEIGHTS)
+    numbers = _as_saved(model, {name: torch.tensor(number) for number, name in enumerate(names)})
+    return {names[int(number)]: saved[name] for name, number in numbers.items()}
 
 
 def write_adapter(folder: Path, backbone: PreTrainedModel, state: Mapping[str, Tensor]) -> None:
     backbone.peft_config["default"].save_pretrained(folder / FOLDER)
-    save_file(own_weights(backbone, state), folder / FOLDER / _WEIGHTS)
+    save_file(_as_saved(backbone, state), folder / FOLDER / _WEIGHTS)
 
 
 def read_adapter(folder: Path, backbone: PreTrainedModel) -> None:
     config = _peft().LoraConfig.from_pretrained(str(folder / FOLDER))
     config.init_lora_weights = True  # some initialisations would change the saved base weights a second time
     add_adapter(backbone, config)
-    _peft().set_peft_model_state_dict(backbone, read_weights(folder / FOLDER))
+    _peft().set_peft_model_state_dict(backbone, load_file(folder / FOLDER / _WEIGHTS))
