@@ -3,6 +3,7 @@
 #   hf-mtl audit crowd.csv --output suspects.csv     # which rows to check
 #   hf-mtl train noisy_labels.yaml
 #
+# Hardware: a CPU, for a few thousand short rows.
 # docs/noisy-labels.md says how many rows to check, and which.
 model_name_or_path: sentence-transformers/all-MiniLM-L6-v2
 

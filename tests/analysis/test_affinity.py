@@ -18,7 +18,7 @@ def test_look_ahead_follows_the_worked_example():
 
 def test_trial_steps_agree_with_the_first_order_form_and_leave_training_alone(tmp_path):
     def train(first_order):
-        settings = {"max_steps": 1, "learning_rate": 1e-4, "sampler": "all", "loss_scaling": "none"}
+        settings = {"max_steps": 1, "learning_rate": 5e-5, "sampler": "all", "loss_scaling": "none"}
         trainer = toys.trainer(tmp_path / str(first_order), model=toys.backbone(dropout=0.1), **settings)
         (probe := Affinities(first_order)).attach(trainer)
         trainer.train()

@@ -62,6 +62,7 @@ def test_scores_are_those_of_the_saved_weights(tmp_path, best):
     assert cards.scores(read(tmp_path))["mood", "validation", "loss"] == (first if best else last)
 
     trainer.args.eval_strategy, trainer.args.save_strategy, trainer.args.load_best_model_at_end = "no", "no", False
+    trainer.args.overwrite_output_dir = True
     trainer.train()
     trainer.save_model()
     assert cards.scores(read(tmp_path)) == {}
