@@ -234,7 +234,8 @@ class ResumableTrainer(DeviceTrainer):
         if isinstance(self.model, MultiTaskModel):
             saved, live = storage.read_state(folder, self.model), self.model.state_dict()
         elif adapters.has_adapter(self.model):
-            saved, live = adapters.read_weights(folder), adapters.own_weights(self.model)
+            saved = adapters.read_weights(folder, self.model)
+            live = {name: tensor for name, tensor in self.model.state_dict().items() if name in saved}
         else:  # through `from_pretrained`, which knows the older names that weights are saved under
             saved, live = stock_class(self.model).from_pretrained(folder).state_dict(), self.model.state_dict()
         for name, tensor in live.items():

@@ -100,9 +100,21 @@ class DeviceTrainer(Trainer):
             del vars(self.model)["get_input_embeddings"]
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """A stock script's evaluation."""
+        # Otherwise the loss is multiplied by the number of ranks, for a count of labels that most heads ignore.
+        self.model_accepts_loss_kwargs = False
         output = super().evaluation_loop(*args, **kwargs)
         reshard(self.model)
         return output
+
+    def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
+        """The last batches are filled up with repeated rows, which must not count in the loss."""
+        loss, logits, labels = super().prediction_step(model, inputs, *args, **kwargs)
+        loader = self.accelerator.gradient_state
+        if self._team.size > 1 and loader.end_of_dataloader and loader.remainder > 0 and loss is not None:
+            rows = max(loader.remainder - self._team.rank * self.args.per_device_eval_batch_size, 1)
+            loss, _, _ = super().prediction_step(model, {name: own[:rows] for name, own in inputs.items()}, True)
+        return loss, logits, labels
 
     def _on_any_rank(self, condition: bool) -> bool:
         return bool(self._team.any(torch.tensor(condition)))
