@@ -16,13 +16,14 @@ from ..errors import UserError, unknown
 # In a folder of its own: at the top, transformers would take the run for an adapter without a base model.
 FOLDER = "adapter"
 _WEIGHTS = "adapter_model.safetensors"
+_PEFT_PREFIX = "base_model.model."  # without it, `PeftModel.from_pretrained` would load none of the weights
 
 
 def _peft() -> Any:
     try:
         import peft
     except ImportError:
-        raise UserError("LoRA needs peft. Install it with `pip install 'hf_mtl[lora]'`.") from None
+        raise UserError("LoRA needs peft. Install it with `pip install peft`.") from None
     return peft
 
 
@@ -90,11 +91,13 @@ def read_weights(folder: Path, model: PreTrainedModel) -> dict[str, Tensor]:
 
 def write_adapter(folder: Path, backbone: PreTrainedModel, state: Mapping[str, Tensor]) -> None:
     backbone.peft_config["default"].save_pretrained(folder / FOLDER)
-    save_file(_as_saved(backbone, state), folder / FOLDER / _WEIGHTS)
+    weights = {_PEFT_PREFIX + name: own for name, own in _as_saved(backbone, state).items()}
+    save_file(weights, folder / FOLDER / _WEIGHTS)
 
 
 def read_adapter(folder: Path, backbone: PreTrainedModel) -> None:
     config = _peft().LoraConfig.from_pretrained(str(folder / FOLDER))
     config.init_lora_weights = True  # some initialisations would change the saved base weights a second time
     add_adapter(backbone, config)
-    _peft().set_peft_model_state_dict(backbone, load_file(folder / FOLDER / _WEIGHTS))
+    saved = {name.removeprefix(_PEFT_PREFIX): own for name, own in load_file(folder / FOLDER / _WEIGHTS).items()}
+    _peft().set_peft_model_state_dict(backbone, saved)
