@@ -1,4 +1,4 @@
-# One LoRA adapter for chats and instructions, with the loss on the answers alone. Needs hf_mtl[lora].
+# One LoRA adapter for chats and instructions, with the loss on the answers alone. Needs peft.
 #
 #   hf-mtl train recipes/lora_instructions.yaml
 #   hf-mtl train recipes/lora_instructions.yaml --data_dir data    # your data/chat/train.jsonl, data/instructions/train.csv

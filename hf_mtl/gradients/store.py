@@ -208,7 +208,14 @@ class GradientStore:
             for head, factor in zip(self.heads, head_factors, strict=True)
             for p, gradient in head.items()
         }
-        for parameter, gradient in (self._unflatten(combined, None) | heads).items():
+        self._set_gradients(combined, heads)
+
+    def assign_only_slot(self) -> None:
+        """Let `.grad` be the one slot's gradient itself, which spares a copy and leaves nothing to read afterwards."""
+        self._set_gradients(self._matrix[0], self.heads[0])
+
+    def _set_gradients(self, shared: Tensor, heads: dict[Tensor, Tensor]) -> None:
+        for parameter, gradient in (self._unflatten(shared, None) | heads).items():
             parameter.grad = from_local(gradient.to(parameter.dtype), parameter)
 
     def clip(self, max_norm: float) -> Tensor:

@@ -106,7 +106,7 @@ class Step:
         )
         if self._blame(result, self.store.gram().sum(0)):
             return
-        self.store.assign(torch.ones(len(self.store.shared), 1), [1.0])
+        self.store.assign_only_slot()
         for name, weight, coefficient in zip(tasks.names, tasks.weights, carried.tolist(), strict=True):
             for parameter in self.passes.model.head(name).parameters() if weight != coefficient else ():
                 if parameter.grad is not None and parameter in self.store.heads[0]:
