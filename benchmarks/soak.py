@@ -20,8 +20,7 @@ import torch
 import transformers
 from transformers import PrinterCallback, TrainerCallback
 
-from hf_mtl import MultiTaskConfig, MultiTaskTrainer, Task
-from hf_mtl.modeling.storage import read_state
+from hf_mtl import MultiTaskConfig, MultiTaskModel, MultiTaskTrainer, Task
 from hf_mtl.training.run_folder import complete_checkpoints
 
 from . import ranks
@@ -72,16 +71,16 @@ def _wait(processes: Sequence[BaseProcess], until: Callable[[], bool]) -> float:
     return time.monotonic() - began
 
 
-def soak(model: str, tasks: Sequence[TaskRows], *, kills: int, processes: int, seed: int) -> dict[str, Any]:
+def soak(model: str, tasks: Sequence[TaskRows], *, kills: int, seed: int) -> dict[str, Any]:
     chance, steps = random.Random(seed), 2 * _SAVE_STEPS * (kills + 1)
     with tempfile.TemporaryDirectory() as scratch:
         unbroken, broken = Path(scratch, "unbroken"), Path(scratch, "broken")
-        ranks.launch(processes, _train, model, tasks, steps, unbroken)
+        ranks.launch(1, _train, model, tasks, steps, unbroken)
         heartbeat, staging = broken / "training", broken / "_saving"
         killed, during_saves, resumed_from = 0, 0, []
         for number in range(kills):
             heartbeat.unlink(missing_ok=True)
-            victims = ranks.start(processes, _train, model, tasks, steps, broken)
+            victims = ranks.start(1, _train, model, tasks, steps, broken)
             # Each victim is timed over one save, so that the kill fits the machine's pace, and the run moves on.
             last = complete_checkpoints(broken)[-1:]
             _wait(victims, heartbeat.exists)
@@ -97,8 +96,8 @@ def soak(model: str, tasks: Sequence[TaskRows], *, kills: int, processes: int, s
             killed += -signal.SIGKILL in ranks.finish(victims)
             during_saves += staging.exists()
             resumed_from += [path.name for path in complete_checkpoints(broken)[-1:]]
-        ranks.launch(processes, _train, model, tasks, steps, broken)
-        expected, found = read_state(unbroken), read_state(broken)
+        ranks.launch(1, _train, model, tasks, steps, broken)
+        expected, found = (MultiTaskModel.from_pretrained(folder).state_dict() for folder in (unbroken, broken))
     return {
         "kills": killed,
         "during a save": during_saves,
@@ -112,10 +111,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="google/bert_uncased_L-2_H-128_A-2")
     parser.add_argument("--kills", type=int, default=20)
-    parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(argv)
-    found = soak(args.model, real_tasks("short", 3, 100), kills=args.kills, processes=args.processes, seed=args.seed)
+    transformers.logging.disable_progress_bar()
+    found = soak(args.model, real_tasks("short", 3, 100), kills=args.kills, seed=args.seed)
     for name, value in found.items():
         print(f"{name}: {value}")
     return 0 if found["identical"] and found["kills"] == args.kills else 1

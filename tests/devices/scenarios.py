@@ -4,12 +4,13 @@ import json
 import logging
 import os
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from logging.handlers import BufferingHandler
 
 import psutil
 import torch
+from torch.nn.functional import cross_entropy
 from transformers import AutoModelForSequenceClassification, DataCollatorWithPadding
 
 from hf_mtl import MultiTaskModel, MultiTaskTrainer, Task
@@ -150,19 +151,30 @@ def evaluated(folder, layout, builder=build, **settings):
         found["predictions"] = [trainer.predict(sentences(rows, 6)).predictions for rows in (13, 1)]
         found["saved"] = weights(MultiTaskModel.from_pretrained(folder))
     else:
-        found["predictions"] = [{"task": trainer.predict(trainer.eval_dataset).predictions}]
+        logits, labels, _ = trainer.predict(trainer.eval_dataset)
+        found["predictions"] = [{"task": logits}]
+        found["exact"] = {"eval_loss": cross_entropy(torch.from_numpy(logits), torch.from_numpy(labels)).item()}
     return found
 
 
 def of_kinds(folder, layout, family, names):
     """Language models' heads are tied to the embeddings, and must stay so through sharding, saving and loading."""
     settings = COMMON | layout.settings | {"max_steps": 2, "gradient_method": "unit_norm", "save_steps": 1}
-    first = test_kinds.build(folder, family, names, 13, save_strategy="steps", **settings)
+    tasks = [test_kinds.TASKS[name] for name in names]
+    tasks = [replace(task, metric="perplexity") if task.kind == "seq2seq" else task for task in tasks]
+    train = {name: test_kinds.data(name, 13, seed) for seed, name in enumerate(names)}
+
+    def trainer(**more):
+        args = toys.arguments(folder, max_length=48, **settings, **more)
+        return MultiTaskTrainer(
+            toys.backbone(family), args, None, train, None, test_kinds.tokenizer(family), tasks=tasks
+        )
+
+    first = trainer(save_strategy="steps")
     found = outcome(first)
     found["metrics"] = first.evaluate({name: test_kinds.data(name, 3, 9) for name in names})
     found["saved"] = weights(MultiTaskModel.from_pretrained(folder / "checkpoint-2"))
-    second = test_kinds.build(folder, family, names, 13, **settings)
-    found["resumed"] = outcome(second, resume_from_checkpoint=str(folder / "checkpoint-1"))["weights"]
+    found["resumed"] = outcome(trainer(), resume_from_checkpoint=str(folder / "checkpoint-1"))["weights"]
     return found
 
 

@@ -17,5 +17,5 @@ def test_a_step_exchanges_no_more_than_its_bound(tiny_bert, method, count, bound
 
 
 def test_a_short_soak(tiny_bert):
-    found = soak.soak(tiny_bert, tasks(3), kills=2, processes=1, seed=0)
+    found = soak.soak(tiny_bert, tasks(3), kills=2, seed=0)
     assert found["kills"] and found["identical"]
