@@ -17,6 +17,7 @@ tasks:
   - name: emotions
     role: auxiliary
     label: labels
+    class_weights: balanced
     train: goemotions/train.jsonl.gz
     validation: goemotions/validation.jsonl.gz
     test: goemotions/test.jsonl.gz
@@ -26,8 +27,8 @@ sampler: exp3
 
 output_dir: runs/quickstart
 max_length: 64
-max_steps: 400
+max_steps: 700
 per_device_train_batch_size: 16
-learning_rate: 3.0e-4
+learning_rate: 4.0e-4
 warmup_steps: 20
-logging_steps: 50
+logging_steps: 100
