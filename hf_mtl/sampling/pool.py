@@ -29,11 +29,11 @@ class Pool:
 
     def draw(self, generator: np.random.Generator) -> dict[str, int]:
         chances = self._chances()
-        counts = generator.multinomial(self.draws, chances)
+        counts = _counts(generator, self.draws, chances)
         if self.distinct and counts.max() == self.draws:
             others = np.where(counts, 0.0, chances)
             counts[counts.argmax()] -= 1
-            counts += generator.multinomial(1, others / others.sum())
+            counts += _counts(generator, 1, others / others.sum())
         return {name: count for name, count in zip(self.names, counts.tolist(), strict=True) if count}
 
     def shares(self) -> np.ndarray:
@@ -76,6 +76,11 @@ class Pool:
         """[i, j] is the probability that all draws hit task i and that the redraw then hits task j."""
         others = chances * (1 - np.eye(len(chances)))
         return chances[:, None] ** self.draws * others / others.sum(axis=1, keepdims=True)
+
+
+def _counts(generator: np.random.Generator, draws: int, chances: np.ndarray) -> np.ndarray:
+    """Not `multinomial`, whose result jumps when rounding tips two equal chances either way."""
+    return np.bincount(generator.choice(len(chances), draws, p=chances), minlength=len(chances))
 
 
 def _expected_maximum(draws: int, chances: np.ndarray, elsewhere: float) -> float:

@@ -131,3 +131,8 @@ def test_a_custom_sampler_needs_only_probabilities():
 def test_refusals(choice, message):
     with pytest.raises(UserError, match=message):
         planner(choice, min_distinct=2)
+
+
+def test_rounding_between_equal_chances_does_not_change_the_draws():
+    tipped = [planner({"name": "fixed", "shares": {"a": 1, "x": 1 + error, "b": 1}}) for error in (-1e-9, 1e-9)]
+    assert all(tipped[0].plan(step) == tipped[1].plan(step) for step in range(100))
