@@ -141,7 +141,11 @@ class Step:
         if grams is not None and self.method.needs_gram:
             gram = (grams if self.method.per_tensor else grams.sum(0)) * factors.outer(factors)
         coefficients = torch.as_tensor(self.method.weigh(gram, tasks), dtype=torch.float64)  # type: ignore[arg-type]
-        weights = (coefficients * factors).view(-1, len(factors)).mean(0).tolist()
+        logged = coefficients
+        if gram is not None and coefficients.ndim == 2:  # a mean by size: a key bias's gradient is only rounding
+            squares = gram.diagonal(dim1=1, dim2=2) + 1e-300
+            logged = (coefficients * squares).sum(0) / squares.sum(0)
+        weights = (logged * factors).tolist()
         result.figures.update({f"{name}/weight": weight for name, weight in zip(tasks.names, weights, strict=True)})
         return factors, coefficients
 

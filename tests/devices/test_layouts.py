@@ -61,7 +61,6 @@ def test_several_ranks_train_as_one(results, layout, name):
     for entry, expected in zip(first["log"], alone["log"], strict=True):
         assert entry.keys() == expected.keys()
         for key, value in expected.items():
-            # metabalance logs a mean over tensors, among them key biases, whose gradients are only rounding.
             assert entry[key] == pytest.approx(value, rel=0.05 if "/weight" in key else 1e-4, abs=1e-5), key
     for other in others:
         assert torch.equal(other["weights"], first["weights"])
