@@ -2,7 +2,7 @@
 
 import logging
 import os
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -103,6 +103,9 @@ class DeviceTrainer(Trainer):
         """A stock script's evaluation."""
         # Otherwise the loss is multiplied by the number of ranks, for a count of labels that most heads ignore.
         self.model_accepts_loss_kwargs = False
+        # `Seq2SeqTrainer` has swapped in a gather that keeps the rows repeated to fill the last batches.
+        objects = self.args.eval_use_gather_object
+        self.gather_function = partial(self.accelerator.gather_for_metrics, use_gather_object=objects)
         output = super().evaluation_loop(*args, **kwargs)
         reshard(self.model)
         return output

@@ -153,9 +153,7 @@ def evaluated(folder, layout, builder=build, **settings):
     else:
         logits, labels, _ = trainer.predict(trainer.eval_dataset)
         found["predictions"] = [{"task": logits}]
-        smoothing = trainer.args.label_smoothing_factor
-        loss = cross_entropy(torch.from_numpy(logits), torch.from_numpy(labels), label_smoothing=smoothing)
-        found["exact"] = {"eval_loss": loss.item()}
+        found["exact"] = {"eval_loss": cross_entropy(torch.from_numpy(logits), torch.from_numpy(labels)).item()}
     return found
 
 
