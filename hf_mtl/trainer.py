@@ -116,6 +116,7 @@ class MultiTaskTrainer(SourcingTrainer):
             train_dataset, eval_dataset = train or None, validation or None
         collators, data_collator = data_collator, data_collator if self._stock_script else None
         self._stepper: Stepper | None = None
+        self._sources = []
         Trainer.__init__(
             self,
             *(model, args, data_collator, train_dataset, eval_dataset, processing_class, model_init, None),
@@ -133,10 +134,16 @@ class MultiTaskTrainer(SourcingTrainer):
         if self._sources:
             self._noisy = noisy_tasks(args, self._sources, trusted)
             self._settle()
+            if not self._stock_script:
+                self._start_new_heads(self.model)
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
         model = super().call_model_init(trial)
-        return model if self._stock_script else self._assemble(model)
+        if self._stock_script:
+            return model
+        network = self._assemble(model)
+        self._start_new_heads(network)
+        return network
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         """As `Trainer.train`, but an earlier run in `output_dir` is only ever continued or replaced on request."""

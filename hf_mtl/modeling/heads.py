@@ -115,6 +115,12 @@ class Head(nn.Module):
     def pools_by_mean(self) -> bool:
         return getattr(self.stock.config, "classifier_pooling", None) == "mean"
 
+    def untrained_bias(self, outputs: int) -> nn.Parameter | None:
+        """The output layer's bias, if it has one that is to be trained and is still all zeros."""
+        layers = [own for own in self.stock.modules() if isinstance(own, nn.Linear) and own.out_features == outputs]
+        bias = layers[-1].bias if layers else None
+        return bias if bias is not None and bias.requires_grad and not bias.any() else None
+
     @property
     def sockets(self) -> list[Socket]:
         return [getattr(self.stock, name) for name in self._parts]

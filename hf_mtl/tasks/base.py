@@ -85,6 +85,10 @@ class TaskKind:
         """The mean loss of the best prediction that ignores the text."""
         raise NotImplementedError
 
+    def starting_bias(self, task: "Task", targets: Tensor) -> Tensor | None:
+        """The logits [outputs] at which a new head starts, given a sample of targets. None leaves it at zero."""
+        return None
+
     def decode(self, task: "Task", logits: Tensor, units: Sequence[int]) -> tuple[list[Any], list[Any]]:
         """Each row's prediction and score, as plain Python values."""
         raise NotImplementedError

@@ -43,12 +43,15 @@ class CategoricalKind(TaskKind):
         )
         return losses if mass is None else losses * mass
 
-    def prior_loss(self, task: "Task", targets: Tensor) -> float:
+    def class_masses(self, task: "Task", targets: Tensor) -> Tensor:
+        """Each class's units, times its weight."""
         weights = _class_weights(task, targets)
         if targets.is_floating_point():
-            mass = weights * targets.sum(0)
-        else:
-            mass = weights * torch.bincount(targets[targets != BLANK], minlength=len(weights))
+            return weights * targets.sum(0)
+        return weights * torch.bincount(targets[targets != BLANK], minlength=len(weights))
+
+    def prior_loss(self, task: "Task", targets: Tensor) -> float:
+        mass = self.class_masses(task, targets)
         return float(torch.special.entr(mass / mass.sum()).sum()) if mass.any() else 0.0
 
     def best_classes(self, task: "Task", logits: Tensor) -> tuple[list[str], list[float]]:

@@ -117,6 +117,10 @@ class MultiLabel(TaskKind):
         mass = torch.stack([rate * targets.new_tensor(task.class_weights or 1.0), 1 - rate])
         return float(-torch.xlogy(mass, mass / mass.sum(0)).sum(0).nan_to_num().mean())
 
+    def starting_bias(self, task: "Task", targets: Tensor) -> Tensor:
+        present, absent = targets.nansum(0), (1 - targets).nansum(0)
+        return ((present * targets.new_tensor(task.class_weights or 1.0) + 0.5) / (absent + 0.5)).log()
+
     def decode(self, task: "Task", logits: Tensor, units: Sequence[int]) -> tuple[list[Any], list[Any]]:
         scores = [dict(zip(task.labels or (), row, strict=True)) for row in logits.float().sigmoid().tolist()]
         return [[label for label, probability in row.items() if probability > 0.5] for row in scores], scores

@@ -88,6 +88,9 @@ class Regression(TaskKind):
     def prior_loss(self, task: "Task", targets: Tensor) -> float:
         return float((targets - targets.nanmean()).square().nanmean().nan_to_num())
 
+    def starting_bias(self, task: "Task", targets: Tensor) -> Tensor:
+        return targets.nanmean(0).nan_to_num()
+
     def decode(self, task: "Task", logits: Tensor, units: Sequence[int]) -> tuple[list[Any], list[Any]]:
         return logits[:, 0].tolist(), [None] * len(logits)
 

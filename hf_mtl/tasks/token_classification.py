@@ -33,6 +33,10 @@ class TokenClassification(CategoricalKind):
     def head_config(self, task: "Task") -> dict[str, Any]:
         return {**label_config(task.labels or ()), "problem_type": None}
 
+    def starting_bias(self, task: "Task", targets: Tensor) -> Tensor:
+        logits = self.class_masses(task, targets).log1p()
+        return logits - logits.mean()
+
     def _tags(self, task: "Task", cell: Any, row: int, words: int) -> list[Any]:
         if is_blank(cell):
             return [None] * words

@@ -4,6 +4,8 @@ import logging
 from functools import partial
 from typing import Any
 
+import torch
+
 from ..data.collating import CollatedRows
 from ..data.feed import Feed, Layout, Source
 from ..data.rows import RowSource
@@ -45,6 +47,16 @@ class SourcingTrainer(EvaluatingTrainer):
         trusted = task_data.sources(self._tokenizer, trained, checked, collators, checked)
         sources = task_data.sources(self._tokenizer, trained, train, collators, checked)
         return sources, {source.tasks[0].name: source.rows for source in trusted}
+
+    @torch.no_grad()
+    def _start_new_heads(self, model: MultiTaskModel) -> None:
+        """A bias moves slowly, so a head that starts far from its labels' average would bend the backbone instead."""
+        for source in self._sources:
+            for task in source.tasks:
+                if (bias := model.head(task.name).untrained_bias(task.spec.outputs(task))) is None:
+                    continue
+                if (start := task.spec.starting_bias(task, source.some_targets(task))) is not None:
+                    bias.copy_(start)
 
     def _stock_sources(self) -> tuple[list[Source], dict[str, RowSource]]:
         if self.train_dataset is None:

@@ -58,6 +58,7 @@ def test_projection_under_conflict(tmp_path):
         "down": rows.map(lambda row: {"size": row["size"] - 9}),
     }
     model = toys.trainer(tmp_path, tasks, train).model
+    model.heads[0].stock.classifier.bias.data.fill_(1.0)  # between the two tasks' labels
     model.heads[1].load_state_dict(model.heads[0].state_dict())
     model, update, _, gradients, jacobian, shared = observed(
         tmp_path, tasks, train, model=model, gradient_method="projection"
