@@ -76,7 +76,7 @@ def constant_conv1d(layer: Conv1D, inputs: Tensor) -> Tensor:
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, *, fresh: bool) -> None:
     """Add `left.T @ right` to `total`, or overwrite it if it is `fresh`."""
-    blocked = len(left) - len(left) % _GRADIENT_BLOCK if _suits_onednn(left) and total.numel() > 2**16 else 0
+    blocked = len(left) - len(left) % _GRADIENT_BLOCK if _suits_onednn(left) and total.numel() >= 2**16 else 0
     if blocked:
         product = _onednn_linear(left[:blocked].T, right[:blocked].T)
         total.copy_(product) if fresh else total.add_(product)

@@ -59,12 +59,18 @@ class TokenTable:
 
     def take(self, index: np.ndarray) -> Rows:
         chunks = np.searchsorted(self._bounds, index, side="right") - 1
-        places = list(zip(chunks.tolist(), (index - self._bounds[chunks]).tolist(), strict=True))
+        rows = index - self._bounds[chunks]
+        # Neighbouring rows are read in one piece, which makes a scan cheap.
+        firsts = np.flatnonzero(np.r_[True, (np.diff(index) != 1) | (rows[1:] == 0)])
+        stops = rows[firsts] + np.diff(firsts, append=len(index))
+        runs = list(zip(chunks[firsts].tolist(), rows[firsts].tolist(), stops.tolist(), strict=True))
 
         def gather(column: str, dtype: type | None = np.int64) -> tuple[np.ndarray, np.ndarray]:
-            lists = self._columns[column]
-            cells = [lists[chunk][0][lists[chunk][1][row] : lists[chunk][1][row + 1]] for chunk, row in places]
-            return np.concatenate(cells, dtype=dtype), np.array([len(cell) for cell in cells])
+            pieces = [(*self._columns[column][chunk], start, stop) for chunk, start, stop in runs]
+            cells = [values[offsets[start] : offsets[stop]] for values, offsets, start, stop in pieces]
+            begins = np.concatenate([offsets[start:stop] for _, offsets, start, stop in pieces])
+            ends = np.concatenate([offsets[start + 1 : stop + 1] for _, offsets, start, stop in pieces], dtype=np.int64)
+            return np.concatenate(cells, dtype=dtype), ends - begins
 
         lengths, sequence_counts = gather("lengths")
         words, word_counts = gather("words")

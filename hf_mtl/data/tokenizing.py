@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from ..errors import UserError
 from ..places import rows_in, source_name
 from ..tasks import BLANK, BadCell, Task, input_columns, label_cells, words
-from ..tasks.sequence_kind import Example, SequenceKind
+from ..tasks.sequence_kind import Example, SequenceKind, text_of
 from .table import TokenTable, target_column
 
 _BATCH_ROWS = 2048
@@ -120,9 +120,7 @@ def _list_array(cells: list[list[int]]) -> pa.ListArray:
 
 
 def _text(cell: Any) -> str:
-    if isinstance(cell, list):
-        return " ".join(words(cell))
-    return "" if cell is None else str(cell)
+    return " ".join(words(cell)) if isinstance(cell, list) else text_of(cell)
 
 
 def _placeholder(tokenizer: PreTrainedTokenizerBase, row: Example) -> Example:

@@ -40,7 +40,12 @@ class LabelColumn:
 
     def cells(self, start: int = 0, stop: int | None = None) -> list[Any]:
         """These rows' cells, with `ClassLabel` indices as names and blanks as None."""
-        return [self._cell(value) for value in self._rows[start:stop].column(0).to_pylist()]
+        column = self._rows[start:stop].column(0)
+        if pa.types.is_string(self.type) or pa.types.is_integer(self.type):  # labels repeat, so read each once
+            encoded = column.combine_chunks().dictionary_encode(null_encoding="encode")
+            distinct = [self._cell(value) for value in encoded.dictionary.to_pylist()]
+            return [distinct[number] for number in encoded.indices.to_numpy().tolist()]
+        return [self._cell(value) for value in column.to_pylist()]
 
     def _cell(self, value: Any) -> Any:
         if self.class_names is None or value is None:
