@@ -35,3 +35,8 @@ def build(what: str, cls: type[T], options: Mapping[str, Any]) -> T:
         except ValidationError as error:
             raise UserError(f"Option {key!r} of {what}: {error.errors()[0]['msg']}.") from None
     return cls(**checked)
+
+
+def is_one_of(choice: Any, *names: str) -> bool:
+    """Whether the choice is given by one of these names. None counts as "none"."""
+    return isinstance(choice, str | None) and str(choice).lower() in names

@@ -14,8 +14,6 @@ from .alignment import agreeing
 from .rules import EmbeddingRule, Rule, rule_for
 from .store import GradientStore
 
-Mark = Callable[[np.ndarray], None]
-
 
 @dataclass
 class Term:
@@ -28,7 +26,7 @@ class Term:
 
 
 # Runs the model and returns the losses. Before layers run, it marks the row of each of their inputs, in rising order.
-Forward = Callable[[Mark], Sequence[Term]]
+Forward = Callable[[Callable[[np.ndarray], None]], Sequence[Term]]
 
 
 class Unsplittable(RuntimeError):

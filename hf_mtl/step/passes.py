@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..data.feed import Batch
-from ..data.packing import Pack
+from ..data.packing import Mark, Pack
 from ..gradients.alignment import agreeing, loss_alignments
-from ..gradients.engine import Forward, LoopEngine, Mark, OnePassEngine, Term
+from ..gradients.engine import Forward, LoopEngine, OnePassEngine, Term
 from ..gradients.shards import is_sharded, reshard
 from ..gradients.store import GradientStore
 from ..gradients.team import Team

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.packing import Pack, Part
+from ..data.packing import Mark, Pack, Part
 from ..data.rows import Rows, positions
-from ..gradients.engine import LoopEngine, Mark, OnePassEngine, Term, Unsplittable
+from ..gradients.engine import LoopEngine, OnePassEngine, Term, Unsplittable
 from ..gradients.store import GradientStore
 from ..modeling.model import MultiTaskModel
 

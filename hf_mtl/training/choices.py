@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import methods
+from ..choices import is_one_of
 from ..config import MultiTaskConfig
 from ..data.feed import Feed
 from ..errors import UserError
@@ -30,22 +31,18 @@ class Choices:
             logger.info(note)
 
 
-def _is_auto(choice: Any) -> bool:
-    return isinstance(choice, str) and choice == "auto"
-
-
 def _automatic(args: MultiTaskConfig, feed: Feed, frozen_backbone: bool) -> dict[str, str]:
     """What `auto` means in each field. docs/choosing.md has the measurements."""
     plain = {"sampler": "all", "loss_scaling": "none", "gradient_method": "sum"}
     tasks = [task for source in feed.sources for task in source.tasks]
-    if len(tasks) == 1 or frozen_backbone or not _is_auto(args.gradient_method):
+    if len(tasks) == 1 or frozen_backbone or not is_one_of(args.gradient_method, "auto"):
         return plain
     if not all(task.primary for task in tasks):
         # `fade` would split any other sampler's draws by role, and so change the shares that the user asked for.
-        sampler = task_sampler("all" if _is_auto(args.sampler) else args.sampler)
+        sampler = task_sampler("all" if is_one_of(args.sampler, "auto") else args.sampler)
         return plain | {"gradient_method": "fade"} if sampler.takes_all or sampler.takes_primaries else plain
     # With one task in a step, clipping would undo weights and scalings, and no encoder pass could be shared.
-    weighted = any(task.weight != 1 for task in tasks) or args.loss_scaling not in ("auto", "none")
+    weighted = any(task.weight != 1 for task in tasks) or not is_one_of(args.loss_scaling, "auto", "none")
     return plain if weighted or len(feed.sources) < len(tasks) else plain | {"sampler": "temperature"}
 
 
@@ -55,7 +52,7 @@ def settle(args: MultiTaskConfig, feed: Feed, *, frozen_backbone: bool) -> Choic
 
     def given(name: str) -> Any:
         choice = getattr(args, name)
-        return automatic[name] if _is_auto(choice) else choice
+        return automatic[name] if is_one_of(choice, "auto") else choice
 
     tasks = [task for source in feed.sources for task in source.tasks]
     if not any(task.primary for task in tasks):

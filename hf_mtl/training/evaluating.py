@@ -58,7 +58,9 @@ class EvaluatingTrainer(PublishingTrainer, Seq2SeqTrainer):
         if not isinstance(eval_dataset, str | None):
             self._trusted.report_overlap(eval_dataset, "test" if metric_key_prefix == "test" else "validation")
         if self._stock_script:
-            return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix, **generation)
+            metrics = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix, **generation)
+            self._note_scores(metrics, metric_key_prefix, eval_dataset)
+            return metrics
         _refuse_generation_options(generation)
         data = self._validation if eval_dataset is None else self._evaluation_set(eval_dataset, "eval_dataset")
         if data is None:
@@ -79,7 +81,9 @@ class EvaluatingTrainer(PublishingTrainer, Seq2SeqTrainer):
         """Logits and label ids as dictionaries by task, and the metrics of the tasks whose labels are there."""
         self._trusted.report_overlap(test_dataset, "test")
         if self._stock_script:
-            return super().predict(test_dataset, ignore_keys, metric_key_prefix, **generation)
+            output = super().predict(test_dataset, ignore_keys, metric_key_prefix, **generation)
+            self._note_scores(output.metrics, metric_key_prefix, test_dataset)
+            return output
         _refuse_generation_options(generation)
         data = self._evaluation_set(test_dataset, "test_dataset", scored=False)
         logits, metrics = self._score(data, metric_key_prefix)

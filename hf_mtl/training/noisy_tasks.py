@@ -4,12 +4,12 @@ import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..choices import is_one_of
 from ..config import MultiTaskConfig
 from ..data.feed import Source
 from ..data.relabelling import Joined
@@ -37,21 +37,17 @@ class NoisyTask:
         return steps if share is None else min(steps, math.ceil(share * schedule))
 
 
-def _is(choice: Any, *names: str) -> bool:
-    return isinstance(choice, str | None) and str(choice).lower() in names
-
-
 def noisy_tasks(args: MultiTaskConfig, sources: Sequence[Source], trusted: Mapping[str, RowSource]) -> list[NoisyTask]:
-    automatic = _is(args.trusted_finish, "auto")
+    automatic = is_one_of(args.trusted_finish, "auto")
     finish = None if automatic else trusted_finish(args.trusted_finish)
-    if not trusted and (finish or not _is(args.noise_method, "auto", "none")):
+    if not trusted and (finish or not is_one_of(args.noise_method, "auto", "none")):
         what = "trusted_finish" if finish else f"noise_method {noise_method(args.noise_method).name!r}"
         raise UserError(f"{what} needs trusted rows. Pass trusted_dataset (`trusted:` in a recipe), or leave it out.")
     found = []
     for number, source in enumerate(sources):
         for task in source.tasks:
             if task.name not in trusted:
-                if not _is(task.noise_method, "auto", "none"):
+                if not is_one_of(task.noise_method, "auto", "none"):
                     raise task.error("its noise_method needs trusted rows. Give it some, or leave the method out.")
                 continue
             method = noise_method(args.noise_method if task.noise_method is None else task.noise_method)

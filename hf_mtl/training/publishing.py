@@ -8,7 +8,7 @@ from typing import Any
 
 from huggingface_hub import CommitInfo
 from torch import nn
-from transformers.trainer_utils import PredictionOutput, TrainOutput
+from transformers.trainer_utils import TrainOutput
 
 from .. import hub
 from ..errors import UserError
@@ -78,28 +78,6 @@ class PublishingTrainer(StagedTrainer):
         best = self.state.best_model_checkpoint == resume_from_checkpoint
         if best and (metrics := self._validation_by_step.get(self.state.best_global_step)):
             self._note_scores(metrics, "eval", None)
-
-    def evaluate(
-        self,
-        eval_dataset: Any = None,
-        ignore_keys: list[str] | None = None,
-        metric_key_prefix: str = "eval",
-        **generation: Any,
-    ) -> dict[str, float]:
-        metrics = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix, **generation)
-        self._note_scores(metrics, metric_key_prefix, eval_dataset)
-        return metrics
-
-    def predict(
-        self,
-        test_dataset: Any,
-        ignore_keys: list[str] | None = None,
-        metric_key_prefix: str = "test",
-        **generation: Any,
-    ) -> PredictionOutput:
-        output = super().predict(test_dataset, ignore_keys, metric_key_prefix, **generation)
-        self._note_scores(output.metrics, metric_key_prefix, test_dataset)
-        return output
 
     def _note_scores(self, metrics: Mapping[str, float], prefix: str, dataset: Any) -> None:
         """Validation scores are those of the trainer's own `eval_dataset`, and test scores those named `test_…`."""

@@ -22,10 +22,13 @@ _RUN_FILES = (
 )
 
 
+def _checkpoints(folder: Path) -> list[Path]:
+    return [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+
+
 def earlier_run(folder: Path) -> list[Path]:
     """What a run has left in the folder."""
-    checkpoints = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    return checkpoints + [path for pattern in _RUN_FILES for path in folder.glob(pattern)]
+    return _checkpoints(folder) + [path for pattern in _RUN_FILES for path in folder.glob(pattern)]
 
 
 def taken(folder: Path) -> UserError:
@@ -68,8 +71,7 @@ def is_complete(checkpoint: Path) -> bool:
 
 def complete_checkpoints(folder: Path) -> list[Path]:
     """Oldest first."""
-    numbered = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    return sorted(filter(is_complete, numbered), key=lambda path: int(path.name.partition("-")[2]))
+    return sorted(filter(is_complete, _checkpoints(folder)), key=lambda path: int(path.name.partition("-")[2]))
 
 
 def rotate(folder: Path, limit: int, keep: set[Path], trash: Path) -> None:
