@@ -23,6 +23,8 @@ SECTIONS: dict[str, Callable[[Settings], Iterator[str]]] = {
     "inference": inference.section,
     "single": single.section,
     "shapes": steps.shapes,
+    "bf16": steps.mixed_precision,
+    "compiled": steps.compiled_peers,
 }
 ELSEWHERE = (
     "Timed apart, since they train to the end: `audit` against cleanlab by `python -m benchmarks.audit` (target 4×), "

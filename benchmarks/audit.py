@@ -29,7 +29,7 @@ def main() -> None:
     args = arguments(__doc__)
     rate = tuned_rate(args.results)
     print(f"{machine()}; learning rate {rate}")
-    runs = [[Runs(args.results, name, seed, rate) for seed in range(args.side_seeds)] for name in SETS]
+    runs = [[Runs(args.results, name, seed, rate) for seed in range(args.seeds)] for name in SETS]
     means = np.array([[list(measures(one)) for one in own] for own in runs]).mean(1)
     cells = ([f"{a:.3f}, {p:.3f}, {s:.0f} s" for a, p, s in own] for own in means.swapaxes(0, 1))
     table("AUROC, precision at 200, time", SETS, zip(RANKINGS, cells, strict=True))

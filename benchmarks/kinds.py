@@ -116,19 +116,19 @@ class Case:
     metric: str
     collator: str = "DataCollatorWithPadding"
     model: str = TINY
-    steps: int = 60
+    steps: int = 200
     batch_size: int = 16
     learning_rate: float = 1e-3
-    test_rows: int = 320
+    test_rows: int = 500
     seeds: int = 3
     columns: tuple[tuple[str, str], ...] = ()
 
 
-_LARGE: dict[str, Any] = {"steps": 8, "batch_size": 4, "learning_rate": 2e-4, "test_rows": 16, "seeds": 2}
+_LARGE: dict[str, Any] = {"steps": 30, "batch_size": 8, "learning_rate": 2e-4, "test_rows": 96, "seeds": 2}
 CASES = {
     "classification": Case("trec", _classes, "accuracy"),
     "multi_label": Case("goemotions", _label_sets, "micro AUROC", learning_rate=3e-3),
-    "regression": Case("stsb", _scores, "Pearson"),
+    "regression": Case("stsb", _scores, "Pearson", learning_rate=3e-4),
     "token_classification": Case(
         "snips",
         _tags,
@@ -137,8 +137,8 @@ CASES = {
         learning_rate=3e-3,
         columns=(("label", "tags"),),
     ),
-    "question_answering": Case("xquad_en", _spans, "loss", steps=40, batch_size=8),
-    "masked_lm": Case("multi30k", _unlabelled, "perplexity", steps=30, test_rows=160, columns=(("text", "source"),)),
+    "question_answering": Case("xquad_en", _spans, "loss", steps=100, batch_size=8),
+    "masked_lm": Case("multi30k", _unlabelled, "perplexity", steps=60, test_rows=160, columns=(("text", "source"),)),
     "causal_lm": Case(
         *("multi30k", _continuations, "perplexity", "DataCollatorForSeq2Seq", "distilbert/distilgpt2"),
         **_LARGE,
@@ -149,7 +149,12 @@ CASES = {
         **_LARGE,
         columns=(("prefix", "translate English to German: "), ("metric", "perplexity")),
     ),
-    "multiple_choice": Case("copa", _choices, "accuracy", "DataCollatorForMultipleChoice", learning_rate=3e-4),
+    "multiple_choice": Case(
+        *("copa", _choices, "accuracy", "DataCollatorForMultipleChoice", "sentence-transformers/all-MiniLM-L6-v2"),
+        steps=150,
+        learning_rate=1e-4,
+        seeds=2,
+    ),
 }
 
 

@@ -38,8 +38,7 @@ OTHER_ARMS: dict[str, Arm] = {
 def arguments(description: str | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--results", type=Path, default=Path("runs/noise-benchmark"), help="where runs are kept")
-    parser.add_argument("--seeds", type=int, default=3, help="for the main table")
-    parser.add_argument("--side-seeds", type=int, default=1, help="for everything else")
+    parser.add_argument("--seeds", type=int, default=3)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()
@@ -73,12 +72,12 @@ def with_trusted(checked: int | str) -> dict[str, Arm]:
     }
 
 
-def on_missing_classes(runs: Runs, arm: Arm) -> str:
+def on_missing_classes(runs: Runs, arm: Arm) -> float:
     """Test accuracy on the classes that no trusted row has."""
     gold = np.array(list(data(runs.name, "test")["gold"]))
     missing = ~np.isin(gold, list(runs.rows.select(runs.checked_rows(100))["gold"]))
     right = np.array(runs.task.labels)[arm(runs)["predictions"]] == gold
-    return f"{100 * right[missing].mean():.1f}"
+    return 100 * right[missing].mean()
 
 
 def main() -> None:
@@ -86,25 +85,24 @@ def main() -> None:
     rate = tuned_rate(args.results)
     tiny = partial(Runs, args.results, learning_rate=rate)
     mini = partial(Runs, args.results, learning_rate=MINI_RATE, model=MINI)
-    few, auto, plain = args.side_seeds, ARMS["auto"], ARMS["noisy labels only"]
+    seeds, harmless = args.seeds, {"plain": ARMS["noisy labels only"], "auto": ARMS["auto"]}
     print(f"{machine()}; learning rate {rate}")
-    table("100 trusted rows", REAL, accuracies(ARMS, REAL, args.seeds, tiny))
-    table("every method", REAL, accuracies(ARMS | OTHER_ARMS, REAL, few, tiny))
-    table("nothing to gain", NOTHING_TO_GAIN, accuracies({"plain": plain, "auto": auto}, NOTHING_TO_GAIN, few, tiny))
-    table("injected noise", INJECTED, accuracies(ARMS, INJECTED, few, tiny))
+    table("100 trusted rows", REAL, accuracies(ARMS | OTHER_ARMS, REAL, seeds, tiny))
+    table("nothing to gain", NOTHING_TO_GAIN, accuracies(harmless, NOTHING_TO_GAIN, seeds, tiny))
+    table("injected noise", INJECTED, accuracies(ARMS, INJECTED, seeds, tiny))
     banking = [name for name in INJECTED if name.startswith("banking")]
-    missing = ((label, [on_missing_classes(tiny(name, 0), arm) for name in banking]) for label, arm in ARMS.items())
-    table("classes without a trusted row", banking, missing)
-    table(
-        "trusted rows", REAL, accuracies(with_trusted("audit") | with_trusted(20) | with_trusted(500), REAL, few, tiny)
+    missing = (
+        (label, [f"{np.mean([on_missing_classes(tiny(name, s), arm) for s in range(seeds)]):.1f}" for name in banking])
+        for label, arm in ARMS.items()
     )
-    costs = [
-        np.mean([auto(tiny(n, s))["seconds"] / plain(tiny(n, s))["seconds"] for s in range(args.seeds)]) for n in REAL
-    ]
-    masking = [tiny(name, 0).masking_cost()["ratio"] for name in REAL]
-    ratios = {"auto, in plain trainings": costs, "a masking step, in plain steps": masking}
-    table("processor time", REAL, ((label, [f"{ratio:.2f}" for ratio in own]) for label, own in ratios.items()))
-    table("MiniLM", REAL[:1], accuracies(ARMS, REAL[:1], 1, mini))
+    table("classes without a trusted row", banking, missing)
+    others = with_trusted("audit") | with_trusted(20) | with_trusted(500)
+    table("trusted rows", REAL, accuracies(others, REAL, seeds, tiny))
+    costs = {"auto, in plain trainings": Runs.auto_cost, "a masking step, in plain steps": Runs.masking_cost}
+    ratios = ((label, [f"{cost(tiny(name, 0))['ratio']:.2f}" for name in REAL]) for label, cost in costs.items())
+    table("processor time", REAL, ratios)
+    table("MiniLM", REAL[:1], accuracies(ARMS, REAL[:1], seeds, mini))
+    table("MiniLM, one seed", REAL[1:], accuracies(ARMS, REAL[1:], 1, mini))
 
 
 if __name__ == "__main__":

@@ -114,6 +114,8 @@ class Runs:
     def config(self, folder: str, **settings: Any) -> MultiTaskConfig:
         usual: dict[str, Any] = {"max_steps": STEPS, "learning_rate": self.learning_rate, "max_length": 64}
         usual["per_device_train_batch_size"] = BATCH
+        if self.model != TINY:  # nearly twice as fast, also on a recent CPU
+            usual |= {"bf16": True, "use_cpu": not torch.cuda.is_available()}
         quiet: dict[str, Any] = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
         return MultiTaskConfig(folder, seed=self.seed, **quiet, **usual | settings)
 
@@ -207,6 +209,12 @@ class Runs:
         seconds = time.process_time() - began
         suspicion = np.array(found.rows["suspicion"][:])[np.argsort(found.rows["row"][:])].tolist()
         return {"seconds": seconds, "suspicion": suspicion, "noise_rate": found.noise_rate}
+
+    @kept
+    def auto_cost(self) -> Result:
+        """Timed back to back, since runs that were kept may have met another load."""
+        plain, auto = (self.train(self.rows, trusted)[1] for trusted in (None, self.trusted(100)))
+        return {"ratio": auto / plain}
 
     @kept
     def masking_cost(self) -> Result:

@@ -28,14 +28,16 @@ class SharedEncoder(nn.Module):
     def __init__(self, workload: Workload) -> None:
         super().__init__()
         self.backbone = AutoModel.from_pretrained(workload.model, attn_implementation="sdpa", dtype=torch.float32)
+        self.bf16 = workload.bf16
         config = self.backbone.config
         self.dropout = nn.Dropout(getattr(config, "hidden_dropout_prob", 0.0))
         outputs = [len(task.labels) if task.labels else 1 for task in workload.tasks]
         self.heads = nn.ModuleList(nn.Linear(config.hidden_size, count) for count in outputs)
 
     def encode(self, tokens: Tokens) -> Tensor:
-        output = self.backbone(**tokens)
-        return output.get("pooler_output", output.last_hidden_state[:, 0])
+        with torch.autocast("cpu", enabled=self.bf16):  # `Trainer` does this for `forward` alone
+            output = self.backbone(**tokens)
+        return output.get("pooler_output", output.last_hidden_state[:, 0]).float()
 
     def loss(self, task: int, features: Tensor, labels: Tensor) -> Tensor:
         logits = self.heads[task](self.dropout(features))
@@ -161,12 +163,21 @@ class TorchJD(Stock):
         return torch.stack(losses).detach().sum()
 
 
+def _compiled(peer: Callable[..., Trainer], workload: Workload, arguments: dict[str, Any]) -> Trainer:
+    """With symbolic shapes, so that a batch of another length needs no new graph."""
+    trainer = peer(workload, arguments)
+    trainer.model.backbone.compile(dynamic=True)
+    return trainer
+
+
 # A setting follows the slash. Without one, it is the fastest for all-MiniLM-L6-v2 on mixed lengths.
 PEERS: dict[str, Callable[[Workload, dict[str, Any]], Trainer]] = {
     "torchjd": TorchJD,
     "torchjd/vmap": partial(TorchJD, chunk_size=None),
     "torchjd/concatenated": partial(TorchJD, concatenated=True),
     "loop": Loop,
+    "loop/compiled": partial(_compiled, Loop),
     "stock": Stock,
+    "stock/compiled": partial(_compiled, Stock),
     "stock/concatenated": partial(Stock, concatenated=True),
 }

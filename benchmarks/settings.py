@@ -19,6 +19,7 @@ class Settings:
     encoder_decoder: str = "google-t5/t5-small"
     batch_size: int = 16
     max_length: int = 128
+    bf16: bool = False
 
     def schedule(self, warmup: int, timed: int, seconds: float = Schedule.seconds) -> Schedule:
         return Schedule(1, 1) if self.smoke else Schedule(warmup, timed, seconds)

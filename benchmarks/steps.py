@@ -49,7 +49,8 @@ def table(timings: Mapping[str, Timing], tasks: int) -> str:
 
 def case(settings: Settings, names: Sequence[str], tasks: int, mix: str, schedule: Schedule) -> str:
     rows = real_tasks(mix, tasks, schedule.steps * settings.batch_size)
-    workload = Workload(settings.encoder, rows, schedule.steps, settings.batch_size, settings.max_length)
+    sizes = schedule.steps, settings.batch_size, settings.max_length
+    workload = Workload(settings.encoder, rows, *sizes, bf16=settings.bf16)
     timings = compare(build, names, workload, schedule, settings.rounds, _SLOW)
     return f"{tables.heading(f'{tasks} tasks, {mix} lengths', workload, schedule)}\n\n{table(timings, tasks)}"
 
@@ -58,6 +59,19 @@ def methods(settings: Settings) -> Iterator[str]:
     names = [*_METHODS, "sum", "projection/no-onednn", "torchjd", "loop", "stock"]
     yield case(settings, names, 4, "mixed", settings.schedule(2, 5))
     yield case(settings, names, 8, "mixed", settings.schedule(2, 4))
+
+
+def mixed_precision(settings: Settings) -> Iterator[str]:
+    names = ["projection", "sum", "torchjd", "loop", "stock"]
+    for tasks in (4, 8):
+        yield case(replace(settings, bf16=True), names, tasks, "mixed", settings.schedule(3, 5, seconds=8))
+
+
+def compiled_peers(settings: Settings) -> Iterator[str]:
+    """Compiling takes minutes, which a smoke run spares."""
+    peers = ["loop", "stock"] if settings.smoke else ["loop/compiled", "stock/compiled"]
+    for bf16 in (False, True):
+        yield case(replace(settings, bf16=bf16), ["projection", *peers], 4, "mixed", settings.schedule(3, 5))
 
 
 def shapes(settings: Settings) -> Iterator[str]:
@@ -86,6 +100,7 @@ def _options(argv: Sequence[str] | None) -> argparse.Namespace:
     option("--rounds", type=int, default=1, help="runs of each contender")
     option("--batch_size", type=int, default=Settings.batch_size, help="rows of each task in a step")
     option("--max_length", type=int, default=Settings.max_length)
+    option("--bf16", action="store_true", help="mixed precision for all contenders")
     options = parser.parse_args(argv)
     if min(*options.tasks, options.steps, options.rounds, options.batch_size) < 1 or options.warmup < 0:
         parser.error("--tasks, --steps, --rounds and --batch_size must be 1 or more, and --warmup 0 or more")
@@ -96,9 +111,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     options = _options(argv)
     variants = [name for name in PEERS if options.tune and name.partition("/")[0] in options.contenders]
     names = list(dict.fromkeys([*options.contenders, *variants]))
-    settings = Settings(
-        options.rounds, encoder=options.model, batch_size=options.batch_size, max_length=options.max_length
-    )
+    sizes = {"batch_size": options.batch_size, "max_length": options.max_length}
+    settings = Settings(options.rounds, encoder=options.model, bf16=options.bf16, **sizes)
     schedule = Schedule(options.warmup, options.steps, options.seconds)
     print(f"{measuring.machine()}. Rounds: {options.rounds}.\n\n{tables.LEGEND}")
     for mix in options.mix:

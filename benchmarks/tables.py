@@ -33,8 +33,8 @@ def mebibytes(size: float) -> str:
 
 def heading(title: str, workload: Workload, schedule: Schedule) -> str:
     return (
-        f"### {title}\n\n{workload.model}, float32, {workload.batch_size} rows a task, at most {workload.max_length} "
-        f"tokens. Warm-up steps: {schedule.warmup}."
+        f"### {title}\n\n{workload.model}, {'bf16' if workload.bf16 else 'float32'}, {workload.batch_size} rows a "
+        f"task, at most {workload.max_length} tokens. Warm-up steps: {schedule.warmup}."
     )
 
 

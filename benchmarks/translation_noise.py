@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from datasets import Dataset, concatenate_datasets
 from sklearn.metrics import roc_auc_score
 
@@ -26,7 +27,15 @@ FAULTS = {
     "either": ["misaligned", "wrong_language"],
 }
 SHORT = {"max_length": 64, "per_device_train_batch_size": 8, "learning_rate": 3e-4}
-TRUSTED_ROWS, SCORED_ROWS = 64, 48
+PRECISION = {"bf16": True, "use_cpu": not torch.cuda.is_available()}
+TRUSTED_ROWS, SCORED_ROWS = 64, 128
+METHODS: dict[str, dict[str, Any]] = {
+    "plain": {},
+    "masking": {"noise_method": {"name": "masking", "batch_size": 8, "start": 0.2}},
+    "late masking": {"noise_method": {"name": "masking", "batch_size": 8, "start": 0.8}},
+    "finish": {"noise_method": "none", "trusted_finish": {"epochs": 2, "batch_size": 8}},
+    "valid pairs only": {},  # the ceiling
+}
 
 
 def pairs(split: str) -> Dataset:
@@ -38,7 +47,7 @@ def valid(split: str, rows: int) -> Dataset:
     return own.select(np.flatnonzero(np.array(own["judgement"]) == "valid")[:rows]).select_columns(["source", "target"])
 
 
-def audited(seed: int) -> dict[str, list[float]]:
+def audited(steps: int, seed: int) -> dict[str, list[float]]:
     """The evidence on the validation rows, then the test rows. The audit never sees a judgement."""
     rows = concatenate_datasets([pairs("validation"), pairs("test")]).select_columns(["source", "target"])
     with tempfile.TemporaryDirectory() as scratch:
@@ -47,7 +56,7 @@ def audited(seed: int) -> dict[str, list[float]]:
             "google-t5/t5-small",
             trusted=valid("train", TRUSTED_ROWS),
             task=Task("translation", kind="seq2seq", prefix="translate English to German: "),
-            args=MultiTaskConfig(scratch, max_steps=10, seed=seed, disable_tqdm=True, **SHORT),
+            args=MultiTaskConfig(scratch, max_steps=steps, seed=seed, disable_tqdm=True, **SHORT, **PRECISION),
         )
     return {name: values.tolist() for name, values in found.evidence.items()}
 
@@ -68,26 +77,30 @@ def print_aurocs(evidence: dict[str, Any]) -> None:
 
 
 def translated(method: str, steps: int, seed: int, card: bool) -> dict[str, float]:
-    files = {"train": pairs("train").select_columns(["source", "target"]), "test": valid("test", SCORED_ROWS)}
-    settings: dict[str, Any] = {**SHORT, "max_steps": steps, "seed": seed, "noise_method": "none"}
-    if method == "masking":
+    files = {split: valid(split, SCORED_ROWS) for split in ("validation", "test")}
+    files["train"] = pairs("train").select_columns(["source", "target"])
+    if method == "valid pairs only":
+        files["train"] = valid("train", len(files["train"]))
+    elif METHODS[method]:
         files["trusted"] = valid("train", TRUSTED_ROWS)
-        settings["noise_method"] = {"name": "masking", "batch_size": 8}
-    return run_recipe("noisy_translation", files, card=card and method == "masking", **settings)
+    settings = SHORT | PRECISION | {"max_steps": steps, "seed": seed, "noise_method": "none"} | METHODS[method]
+    return run_recipe("noisy_translation", files, card=card and method == "late masking", **settings)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=Path("runs/translation_noise"), help="finished parts stay here")
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--card", action="store_true", help="also write model_cards/noisy_translation.md")
     args = parser.parse_args()
-    print_aurocs(kept(args.results / f"audit-{args.seed}.json", partial(audited, args.seed)))
-    for method in ("masking", "plain"):
+    print_aurocs(kept(args.results / f"audit-{args.steps}-{args.seed}.json", partial(audited, args.steps, args.seed)))
+    for method in METHODS:
         compute = partial(translated, method, args.steps, args.seed, args.card)
         scores = kept(args.results / f"{method}-{args.steps}-{args.seed}.json", compute)
-        print(method, *(f"{name} {scores[f'test_translation_{name}']:.4f}" for name in ("chrf", "bleu", "perplexity")))
+        for split in ("eval", "test"):
+            figures = (f"{name} {scores[f'{split}_translation_{name}']:.4f}" for name in ("chrf", "bleu", "perplexity"))
+            print(f"{method}, {split}:", *figures, flush=True)
 
 
 if __name__ == "__main__":

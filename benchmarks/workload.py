@@ -1,6 +1,6 @@
 """The model, rows and training arguments that all contenders of a comparison are given."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ class Workload:
     steps: int
     batch_size: int
     max_length: int
+    bf16: bool = field(default=False, kw_only=True)
 
     def arguments(self, output_dir: str) -> dict[str, Any]:
         return {
@@ -40,6 +41,7 @@ class Workload:
             "train_sampling_strategy": "sequential",
             "optim": "adamw_torch_fused",
             "use_cpu": True,
+            "bf16": self.bf16,
             "save_strategy": "no",
             "logging_strategy": "no",
             "disable_tqdm": True,

@@ -40,7 +40,7 @@ def ours(workload, tmp_path_factory):
     return {name: update(name, workload, tmp_path_factory.mktemp(name)) for name in ("sum", "projection")}
 
 
-@pytest.mark.parametrize("peer", PEERS)
+@pytest.mark.parametrize("peer", [name for name in PEERS if not name.endswith("compiled")])
 def test_a_peer_makes_our_updates(peer, ours, workload, tmp_path):
     expected = ours["sum" if peer.startswith("stock") else "projection"]
     tolerance = 1e-2 if peer.startswith("torchjd") else 1e-4  # TorchJD regularises the Gram matrix
