@@ -22,7 +22,7 @@ _ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
 _RUN_FILES = (
     *(CARD, RECORD, _MANIFEST, "config.json", "generation_config.json"),
     *("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"),
-    *("heads.safetensors", "extras.safetensors", *(f"adapter/{name}" for name in _ADAPTER)),
+    *("heads.safetensors", *(f"adapter/{name}" for name in _ADAPTER)),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.txt", "vocab.json", "merges.txt", "bpe.codes", "target_vocab.json", "source.spm", "target.spm"),
     *("tokenizer.model", "spiece.model", "spm.model", "sentencepiece.model", "sentencepiece.bpe.model"),

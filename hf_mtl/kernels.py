@@ -88,16 +88,6 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, *, fresh: bool) -> N
         total.copy_(left.T @ right) if fresh else total.add_(left.T @ right)
 
 
-def gram(rows: Tensor) -> Tensor:
-    """`rows @ rows.T` for a few long rows."""
-    return rows @ rows.T
-
-
-def combine(weights: Tensor, rows: Tensor, *, out: Tensor) -> None:
-    """Write `weights @ rows`, for a few long rows."""
-    torch.mv(rows.T, weights, out=out)
-
-
 def dropout(inputs: Tensor, probability: float) -> Tensor:
     """Dropout that on CPU draws 16 bits for each element, rounding the probability to a multiple of 1/65536."""
     dropped = round(probability * 2**16)

@@ -162,7 +162,7 @@ class GradientStore:
 
     def gram(self) -> Tensor:
         """The slots' inner products over each shared parameter: [parameters, slots, slots], float64, on the CPU."""
-        grams = [kernels.gram(block) for _, _, block in self._blocks()]
+        grams = [block @ block.T for _, _, block in self._blocks()]
         if not grams:
             return torch.zeros(0, self.slots, self.slots, dtype=torch.float64)
         return self._team.total(torch.stack(grams)).cpu().double()
@@ -202,7 +202,7 @@ class GradientStore:
             self._combined = self._like.new_empty(self._buffer.shape[1])
         combined = self._combined[: self._matrix.shape[1]]
         for (_, own, block), weights in zip(self._blocks(), coefficients.to(self._like), strict=True):
-            kernels.combine(weights, block, out=combined[own])
+            torch.mv(block.T, weights, out=combined[own])
         heads = {
             p: gradient * factor
             for head, factor in zip(self.heads, head_factors, strict=True)
