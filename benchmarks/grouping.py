@@ -1,6 +1,6 @@
 """Grouping from a single run against exhaustive search: six real tasks, a budget of two models, BERT-tiny.
 
-    python -m benchmarks.grouping --seeds 3 --cpu_minutes 15
+    python -m benchmarks.grouping
 
 Finished runs are reused, so the command can be interrupted and repeated.
 """
@@ -34,7 +34,7 @@ SETTINGS = {
     **{"sampler": "all", "loss_scaling": "none", "gradient_method": "sum", "use_cpu": True, "max_length": 48},
     **{"max_steps": 100, "warmup_steps": 10, "per_device_train_batch_size": 8, "learning_rate": 5e-4},
 }
-METHODS = ("tag_first_order", "tag", "hoa")
+METHODS = ("pace", "tag_first_order", "tag", "hoa")
 
 
 def write_data(folder: Path) -> Recipe:
@@ -96,18 +96,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output_dir", type=Path, default=Path("runs/grouping"))
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--cpu_minutes", type=float, default=15, help="start no seed that would go beyond this")
     args = parser.parse_args()
     torch.set_num_threads(1)
-    recipe, seeds, spent = write_data(args.output_dir), [], 0.0
+    recipe, seeds = write_data(args.output_dir), []
     for seed in range(args.seeds):
         with library_messages(logging.ERROR):
             seeds.append(measure(recipe, seed))
         (args.output_dir / "results.json").write_text(json.dumps(seeds, indent=2))
         print(table(seeds), flush=True)
-        spent += sum(seeds[-1][method]["search"] for method in ("full", "tag", "tag_first_order"))
-        if spent * (seed + 2) / (seed + 1) > 60 * args.cpu_minutes:
-            break
 
 
 if __name__ == "__main__":

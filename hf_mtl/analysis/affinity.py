@@ -2,16 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import TrainerCallback
 
-from ..methods.weighted_sum import Sum
 from ..step import Step, StepResult
-from ..trainer import MultiTaskTrainer
+from .probe import Probe
 
 LOOK_AHEAD_EVERY = 10
 
@@ -28,12 +25,8 @@ def look_ahead(losses: Callable[[], np.ndarray], gradient: Mapping[Tensor, Tenso
     return after
 
 
-class _SumApart(Sum):
-    needs_gram = True  # keeps each task's gradient
-
-
 @dataclass
-class Affinities(TrainerCallback):
+class Affinities(Probe):
     """`means()[i, j]` is the share of task j's loss that a step on task i removes, over the learning rate.
 
     The first-order form reads ⟨gᵢ, gⱼ⟩ / Lⱼ off every step's Gram matrix. The other takes the trial steps.
@@ -41,26 +34,16 @@ class Affinities(TrainerCallback):
 
     first_order: bool
 
-    def attach(self, trainer: MultiTaskTrainer) -> None:
-        self._trainer = trainer
-        self._names = [task.name for task in trainer.tasks]
-        self._sums, self._counts = np.zeros((2, len(self._names), len(self._names)))
-        trainer.args.gradient_method = _SumApart()
-        trainer.add_callback(self)
+    def start(self, steps: int) -> None:
+        self._sums, self._counts = np.zeros((2, len(self.names), len(self.names)))
 
-    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        stepper = self._trainer._stepper
-        assert stepper is not None
-        result = stepper.result
-        if result.gram is None or result.non_finite or min(result.losses.values()) <= 0:
-            return
+    def observe(self, step: Step, result: StepResult, gram: np.ndarray, present: list[int]) -> None:
         if self.first_order:
-            affinities = result.gram.numpy() / [result.losses[name] for name in result.units]
+            affinities = gram / [result.losses[name] for name in result.units]
         elif result.number % LOOK_AHEAD_EVERY == 0:
-            affinities = self._try_steps(stepper.step, result)
+            affinities = self._try_steps(step, result)
         else:
             return
-        present = [self._names.index(name) for name in result.units]
         self._sums[np.ix_(present, present)] += affinities
         self._counts[np.ix_(present, present)] += 1
 
@@ -69,7 +52,7 @@ class Affinities(TrainerCallback):
             sums = step.passes.losses(result.micro_batches, result.routes, [result.number])
             return np.array([sums[name] for name in result.units])
 
-        rate, before, rows = self._trainer.args.learning_rate, losses(), []
+        rate, before, rows = self.trainer.args.learning_rate, losses(), []
         for name in result.units:
             gradient = step.store.gradient(result.routes[name].slot)
             shared = {parameter: gradient[parameter] for parameter in step.store.shared if parameter in gradient}

@@ -14,13 +14,23 @@ from ..data.writing import check_folder
 from ..errors import UserError, unknown
 from ..recipe import Recipe
 from ..reporting.saving import write_json
-from .networks import Choice, Network, choose_estimated, choose_from_pairs, choose_measured, read_networks, require_few
+from .networks import (
+    Choice,
+    Network,
+    choose_estimated,
+    choose_from_pairs,
+    choose_measured,
+    group_means,
+    read_networks,
+    require_few,
+)
 from .recipes import PLAIN_SUM, only, write_recipe
 
 if TYPE_CHECKING:
     from .trials import Trial
 
-METHODS = ("full", "esa", "hoa", "tag", "tag_first_order")
+_FROM_ONE_RUN = ("pace", "tag", "tag_first_order")
+METHODS = ("full", "esa", "hoa", *_FROM_ONE_RUN)
 MEASURES = ("loss", "score")
 EARLY_SHARE = 0.2
 _MOST_FOR_EVERY_SUBSET = 10
@@ -55,8 +65,8 @@ def group(
         raise unknown("measure", measure, MEASURES)
     if not (0 < budget < math.inf and 0 < cheap_cost < math.inf):
         raise UserError("The budget and cheap_cost must be numbers above 0. One model of the recipe costs 1.")
-    if method.startswith("tag") and (losses is not None or cheap_model):
-        raise UserError(f"{method} measures affinities, not losses. Use full, esa or hoa with losses or cheap_model.")
+    if method in _FROM_ONE_RUN and (losses is not None or cheap_model):
+        raise UserError(f"{method} measures gradients, not losses. Use full, esa or hoa with losses or cheap_model.")
     if recipe is not None:
         recipe = (recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)).override(**settings)
     if losses is not None:
@@ -124,10 +134,8 @@ class _Search:
             raise UserError("Grouping needs two trained tasks or more. Add a task to the recipe.")
         facts: dict[str, Any] = {"method": method, "budget": budget, "measure": self._measure}
         networks: list[Network] = []
-        if method.startswith("tag"):
-            affinities = self._affinities(first_order=method == "tag_first_order")
-            choice = choose_estimated(tasks, served, -affinities, [], budget)
-            facts["affinities"] = {"tasks": tasks, "values": affinities.tolist()}
+        if method in _FROM_ONE_RUN:
+            choice = choose_estimated(tasks, served, self._estimates(method, facts), [], budget)
         else:
             networks = self._candidates(method, cheap_model, cheap_cost)
             share = EARLY_SHARE if method == "esa" else 1.0
@@ -147,7 +155,7 @@ class _Search:
     def _candidates(self, method: str, cheap_model: str | None, cheap_cost: float) -> list[Network]:
         tasks = self._tasks
         if method != "hoa" and len(tasks) > _MOST_FOR_EVERY_SUBSET:
-            raise UserError(f"{method} would train {2 ** len(tasks) - 1:,} networks. Use hoa, tag or tag_first_order.")
+            raise UserError(f"{method} would train {2 ** len(tasks) - 1:,} networks. Use hoa or pace.")
         # Cheap ones first, so that a model that cannot be loaded is found out before any training.
         networks = [Network(f"{n} (cheap)", [n], cheap_cost, model=cheap_model) for n in self._served if cheap_model]
         for size in range(1, (2 if method == "hoa" else len(tasks)) + 1):
@@ -175,14 +183,20 @@ class _Search:
         }
         return {name: loss for name, loss in losses.items() if name in self._served and math.isfinite(loss)}
 
-    def _affinities(self, *, first_order: bool) -> np.ndarray:
+    def _estimates(self, method: str, facts: dict[str, Any]) -> np.ndarray:
+        """Every group's, from one joint run. Affinities are noted in `facts`."""
         from .affinity import Affinities
+        from .pace import Pace, group_losses
 
-        trials = self._trials
-        exact = {} if first_order else {"bf16": False, "fp16": False}  # half precision would round a trial step away
+        trials, columns = self._trials, [self._tasks.index(name) for name in self._served]
+        exact = {"bf16": False, "fp16": False} if method == "tag" else {}  # they would round a trial step away
         recipe = trials.lasting(trials.recipe.override(**PLAIN_SUM, **exact), trials.rows_of(self._tasks))
-        trial = self._finished["all tasks", 1.0] = trials.run("all tasks", recipe, Affinities(first_order))
-        return np.array(trial.affinities)
+        probe = Pace() if method == "pace" else Affinities(first_order=method == "tag_first_order")
+        trial = self._finished["all tasks", 1.0] = trials.run("all tasks", recipe, probe)
+        if method == "pace":
+            return group_losses(np.array(trial.affinities), columns)
+        facts["affinities"] = {"tasks": self._tasks, "values": trial.affinities}
+        return group_means(-np.array(trial.affinities), columns)
 
 
 def _effort(trials: "Iterable[Trial]") -> dict[str, float]:

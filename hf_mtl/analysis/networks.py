@@ -103,13 +103,12 @@ def choose_measured(networks: Sequence[Network], served: Sequence[str], budget: 
 
 
 def choose_estimated(
-    tasks: Sequence[str], served: Sequence[str], pairwise: np.ndarray, singles: Sequence[Network], budget: float
+    tasks: Sequence[str], served: Sequence[str], estimates: np.ndarray, singles: Sequence[Network], budget: float
 ) -> Choice:
-    """Among `singles`, and every larger group at cost 1. Task j's loss in a group is its mean `pairwise[i, j]`."""
-    estimates = group_means(pairwise, [tasks.index(name) for name in served])
+    """Among `singles`, and every group at cost 1. The bits of a row's number in `estimates` are a group's members."""
     losses = np.concatenate([estimates, _losses(singles, served, "validation")])
     costs = np.r_[np.ones(len(estimates)), [network.cost for network in singles]]
-    del estimates
+    del estimates  # with 20 tasks, 170 MB
     selection, groups = select(costs, losses, budget), 2 ** len(tasks)
     chosen = {}
     for number in set(selection.serving):
@@ -119,15 +118,21 @@ def choose_estimated(
     return Choice(serving, selection.total, selection.gap)
 
 
+def subset_sums(values: np.ndarray) -> np.ndarray:
+    """The sum of each subset. The bits of its place are its members."""
+    sums = np.zeros(1)
+    for value in values:
+        sums = np.r_[sums, sums + value]
+    return sums
+
+
 def group_means(pairwise: np.ndarray, columns: Sequence[int]) -> np.ndarray:
     """[group, j]: the mean of `pairwise[i, j]` over the other members i. The bits of a row's number are its members."""
     groups = np.arange(2 ** len(pairwise))
     others = np.bitwise_count(groups).astype(np.int64) - 1
     means = np.full((len(groups), len(columns)), np.inf, order="F")
     for place, j in enumerate(columns):
-        sums = np.zeros(1)
-        for i, value in enumerate(pairwise[:, j]):
-            sums = np.r_[sums, sums + (0 if i == j else value)]
+        sums = subset_sums(np.where(np.arange(len(pairwise)) == j, 0, pairwise[:, j]))
         np.divide(sums, others, out=means[:, place], where=(groups >> j & 1 == 1) & (others > 0))
     return means
 
@@ -147,7 +152,8 @@ def choose_from_pairs(
                     f"hoa needs the loss of {name!r} in a network of cost 1 with {partner!r}. Add that pair."
                 )
             pairwise[i, tasks.index(name)] = (pair.validation or {})[name]
-    choice = choose_estimated(tasks, served, pairwise, [n for n in networks if len(n.tasks) == 1], budget)
+    columns, singles = [tasks.index(name) for name in served], [n for n in networks if len(n.tasks) == 1]
+    choice = choose_estimated(tasks, served, group_means(pairwise, columns), singles, budget)
     for name, network in choice.serving.items():
         if len(network.tasks) > 1:
             choice.serving[name] = whole.get(frozenset(network.tasks), network)

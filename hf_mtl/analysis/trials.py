@@ -25,7 +25,7 @@ from ..reporting.logs import by_task
 from ..reporting.saving import write_whole
 from ..tasks import Task
 from ..trainer import MultiTaskTrainer
-from .affinity import Affinities
+from .probe import Probe
 from .recipes import as_yaml
 
 logger = logging.getLogger("hf_mtl.trials")
@@ -43,7 +43,7 @@ class Trial:
     steps: int
     seconds: float
     cpu_seconds: float
-    affinities: list[list[float]] | None = None
+    affinities: list[list[float]] | None = None  # or whatever else a probe measured
 
 
 class Trials:
@@ -91,7 +91,7 @@ class Trials:
             draws.update(planner.plan(step))
         return steps, {arm.name: arm.batch_rows * draws[arm.name] / _PLANNED_STEPS for arm in planner.arms}
 
-    def run(self, label: str, recipe: Recipe, probe: Affinities | None = None) -> Trial:
+    def run(self, label: str, recipe: Recipe, probe: Probe | None = None) -> Trial:
         """Train and score, unless the same settings, model and data have been. The model is not kept."""
         folder = self.folder / "trials" / self._key(recipe, probe)
         if (folder / "trial.json").is_file():
@@ -135,7 +135,7 @@ class Trials:
         trainer.remove_callback(ProgressCallback)
         return trainer
 
-    def _key(self, recipe: Recipe, probe: Affinities | None) -> str:
+    def _key(self, recipe: Recipe, probe: Probe | None) -> str:
         model = Path(recipe.model_name_or_path)
         files = [path for path in sorted(model.glob("*")) if path.is_file()]
         tasks = self._tasks(recipe)

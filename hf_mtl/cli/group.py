@@ -12,7 +12,7 @@ _OPTIONS = ("budget", "method", "losses", "measure", "cheap_model", "cheap_cost"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--budget", type=float, required=True, metavar="N", help="total cost; one model costs 1")
-    parser.add_argument("--method", help="full, esa, hoa, tag or tag_first_order (default: hoa, or full with --losses)")
+    parser.add_argument("--method", help="full, esa, hoa (default; full with --losses), pace, tag or tag_first_order")
     parser.add_argument("--losses", metavar="FILE", help="your own table of losses; INPUT is then optional")
     parser.add_argument("--measure", default="loss", help="what to add up over the tasks: loss (default) or score")
     parser.add_argument("--cheap_model", metavar="MODEL", help="a smaller model, which a task may have to itself")

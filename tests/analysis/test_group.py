@@ -45,7 +45,7 @@ def test_full_search_writes_recipes_that_train_the_same_models(three_tasks, tmp_
     assert set(again["serving"].values()) == {"mood+tags+size"}
 
 
-@pytest.mark.parametrize(("method", "runs"), [("hoa", 6), ("esa", 7), ("tag", 1), ("tag_first_order", 1)])
+@pytest.mark.parametrize(("method", "runs"), [("hoa", 6), ("esa", 7), ("pace", 1), ("tag", 1), ("tag_first_order", 1)])
 def test_estimates_search_with_less_training_and_then_train_the_winner(three_tasks, method, runs):
     found = hf_mtl.group(three_tasks, budget=1, method=method, measure="score")
     assert (found["search"]["runs"], found["search_and_winners"]["runs"]) == (runs, runs + 1)
@@ -86,7 +86,7 @@ def test_groups_overlap_and_an_edited_recipe_is_kept(three_tasks, tmp_path):
         ({"budget": 0.9}, "Raise it to 1"),
         ({"budget": float("nan")}, "above 0"),
         ({"method": "hao"}, "Did you mean 'hoa'"),
-        ({"method": "tag", "cheap_model": "small"}, "affinities, not losses"),
+        ({"method": "tag", "cheap_model": "small"}, "gradients, not losses"),
         ({"losses": [Network("a", validation={"mod": 1})]}, "Did you mean 'mood'"),
         ({"losses": [Network("a", validation={"mood": 1})]}, "loss for the task 'tags'"),
         ({"losses": [Network("a", validation={"mood": 1, "tags": 1})], "method": "hoa"}, "Add that pair"),

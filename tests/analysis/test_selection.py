@@ -62,6 +62,6 @@ def test_twenty_tasks_fall_into_their_planted_groups():
     family = np.arange(20) % 4
     pairwise = (family[:, None] != family) + np.random.default_rng(0).normal(0, 0.02, (20, 20))
     names = [f"t{number}" for number in range(20)]
-    choice = choose_estimated(names, names, pairwise, [], 4)
+    choice = choose_estimated(names, names, group_means(pairwise, range(len(names))), [], 4)
     assert choice.gap == 0
     assert all(choice.serving[name].tasks == names[number % 4 :: 4] for number, name in enumerate(names))
