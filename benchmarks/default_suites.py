@@ -15,9 +15,10 @@ from hf_mtl import MultiTaskConfig, MultiTaskTrainer, Task
 from . import shared_data
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
-STEPS = 120
+STEPS = 300  # of each task, where all are primary
+STEPS_WITH_AUXILIARIES = 450
 EVALUATION_ROWS = 1000
-AUXILIARY_ROWS = 2000  # about as many as a run reads
+AUXILIARY_ROWS = 7000  # about as many as a run reads
 
 
 @dataclass(frozen=True)

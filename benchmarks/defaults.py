@@ -1,6 +1,6 @@
 """Compare samplers and methods with single-task training, to choose the `auto` defaults.
 
-Each row gets the same learning rates to choose from, on the first seed's validation score. Finished runs are reused.
+Each row gets the same learning rates to choose from, by validation score. Finished runs are reused.
 """
 
 import argparse
@@ -12,30 +12,31 @@ from typing import Any
 
 import transformers
 
-from .default_suites import STEPS, SUITES, Member, train
+from .default_suites import STEPS, STEPS_WITH_AUXILIARIES, SUITES, Member, train
 from .measuring import machine
 
-SEEDS = (0, 1, 2)
-RATES = {"four": (5e-4, 1e-3, 2e-3), "related": (3e-4, 1e-3), "sick": (1e-4, 3e-4)}
-PLAIN = {"sampler": "all", "loss_scaling": "none", "gradient_method": "sum", "max_steps": STEPS}
+RATES = {"four": (5e-4, 1e-3), "related": (2e-4, 5e-4), "sick": (2e-4, 5e-4)}
+TUNING_SEEDS = {"four": 1, "related": 3, "sick": 1}  # `related` is the closest contest
+PLAIN = {"sampler": "all", "loss_scaling": "none", "gradient_method": "sum", "max_steps": STEPS_WITH_AUXILIARIES}
 ALONE = "single-task"
 
 # Every row of a suite reads as many rows as the single-task models do together.
 ALL_PRIMARY: dict[str, dict[str, Any]] = {
-    ALONE: {},
+    ALONE: {"max_steps": STEPS},
     "proportional": {"sampler": "proportional", "max_steps": 4 * STEPS},
     "temperature": {"sampler": "temperature", "max_steps": 4 * STEPS},
     "uniform": {"sampler": "uniform", "max_steps": 4 * STEPS},
-    "all, sum": {},
-    "all, prior": {"loss_scaling": "prior"},
-    "all, unit_norm": {"gradient_method": "unit_norm"},
+    "all, sum": {"max_steps": STEPS},
+    "all, prior": {"loss_scaling": "prior", "max_steps": STEPS},
+    "all, unit_norm": {"gradient_method": "unit_norm", "max_steps": STEPS},
 }
 WITH_AUXILIARIES: dict[str, dict[str, Any]] = {
     ALONE: {},
     **{name: {"gradient_method": name} for name in ("sum", "fade", "projection", "metabalance")},
+    "metabalance, fading": {"gradient_method": {"name": "metabalance", "until": 0.7}},
 }
 ADAPTIVE = {
-    f"{name}, {signal}": {"sampler": {"name": name, "signal": signal}, "gradient_method": "fade"}
+    f"{name}, {signal}": {"sampler": {"name": name, "signal": signal}, "gradient_method": "metabalance"}
     for name, published in {"exp3": "gain", "flad": "alignment", "counterfactual": "loss"}.items()
     for signal in (published, "learnability")
 }
@@ -58,16 +59,15 @@ class Runs:
                 print(json.dumps([key, self._results[key]]), file=file)
         return self._results[key]
 
-    def tuned(
-        self, members: tuple[Member, ...], settings: dict[str, Any], rates: tuple[float, ...]
-    ) -> tuple[float, list[Result]]:
-        """The best rate, and each seed's result with it."""
+    def at(self, rate: float, members: tuple[Member, ...], settings: dict[str, Any], seeds: int = 3) -> list[Result]:
+        return [self._run(members, PLAIN | settings | {"learning_rate": rate, "seed": seed}) for seed in range(seeds)]
 
-        def run(rate: float, seed: int) -> Result:
-            return self._run(members, PLAIN | settings | {"learning_rate": rate, "seed": seed})
+    def best_rate(self, suite: str, members: tuple[Member, ...], settings: dict[str, Any]) -> float:
+        def validation(rate: float) -> float:
+            results = self.at(rate, members, settings, TUNING_SEEDS[suite])
+            return fmean(score for result in results for score in result["validation"].values())
 
-        rate = max(rates, key=lambda rate: fmean(run(rate, SEEDS[0])["validation"].values()))
-        return rate, [run(rate, seed) for seed in SEEDS]
+        return max(RATES[suite], key=validation)
 
 
 def _line(*cells: Any) -> str:
@@ -89,11 +89,11 @@ def scores(runs: Runs, suite: str) -> Iterator[str]:
     yield _heading(suite, "rate", "validation", "test", *each)
     for name, settings in (ALL_PRIMARY if primaries == list(members) else WITH_AUXILIARIES).items():
         models = [(member,) for member in primaries] if name == ALONE else [members]
-        # A user would not know that the labels are shuffled, so the rate is the one that suits the true labels.
-        shuffled = suite == "shuffled" and name != ALONE
-        rates = RATES["related" if suite == "shuffled" else suite]
-        rates = (runs.tuned(SUITES["related"], settings, rates)[0],) if shuffled else rates
-        chosen, results = zip(*(runs.tuned(model, settings, rates) for model in models), strict=True)
+        if suite == "shuffled":  # a user would not know that, so the rate is the one that suits the true labels
+            chosen = [runs.best_rate("related", models[0] if name == ALONE else SUITES["related"], settings)]
+        else:
+            chosen = [runs.best_rate(suite, model, settings) for model in models]
+        results = [runs.at(rate, model, settings) for rate, model in zip(chosen, models, strict=True)]
         validation, test = (
             [
                 {task: score for model in seed for task, score in model[split].items()}
@@ -115,7 +115,7 @@ def shares(runs: Runs, suite: str) -> Iterator[str]:
     [shuffled] = [member.name for member in members if member.shuffled]
     yield _heading("sampler, signal", "whole run", "last third", "test")
     for name, settings in ADAPTIVE.items():
-        _, results = runs.tuned(members, settings, RATES["related"][-1:])
+        results = runs.at(RATES["related"][-1], members, settings)
         thirds = [
             [100 * own / (1 - primary) for own, primary in zip(r["shares"][shuffled], r["shares"]["sst2"], strict=True)]
             for r in results

@@ -16,7 +16,7 @@ tasks:
     trusted: trusted.tsv  # a few hundred good pairs; they steer, and are not trained on
     test: test.tsv        # other good pairs
 
-noise_method: masking
+noise_method: {name: masking, start: 0.8}  # only the last fifth of the steps, which each cost about three
 validation_share: 0  # crawled references would favour the wrong model
 
 output_dir: runs/noisy_translation

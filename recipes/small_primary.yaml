@@ -1,4 +1,4 @@
-# One small task that matters, helped by related ones that may never push against it.
+# One small task that matters, helped by related ones, which fade out before the end.
 #
 #   hf-mtl train recipes/small_primary.yaml
 #   hf-mtl compare recipes/small_primary.yaml                  # do the auxiliaries help?
@@ -20,7 +20,7 @@ tasks:
     train: {dataset: nyu-mll/glue, config: mrpc, split: train}
     validation: {dataset: nyu-mll/glue, config: mrpc, split: validation}
 
-gradient_method: projection
+gradient_method: {name: metabalance, until: 0.7}
 
 output_dir: runs/small_primary
 max_length: 128

@@ -10,6 +10,16 @@ from .base import GradientMethod, StepTasks
 from .checks import require_both_roles
 
 
+def check_until(method: str, until: float) -> None:
+    if not 0 < until <= 1:
+        raise UserError(f"Option 'until' of {method} must be above 0 and at most 1, not {until}.")
+
+
+def faded_weights(tasks: StepTasks, until: float) -> Tensor:
+    weights = torch.tensor(tasks.weights, dtype=torch.float64)
+    return torch.where(torch.tensor(tasks.primary), weights, weights * max(0.0, 1 - tasks.elapsed / until))
+
+
 @dataclass
 class Fade(GradientMethod):
     until: float = 0.7  # the part of the run after which auxiliaries no longer move the backbone
@@ -20,12 +30,10 @@ class Fade(GradientMethod):
     uses_roles = True
 
     def __post_init__(self) -> None:
-        if not 0 < self.until <= 1:
-            raise UserError(f"Option 'until' of fade must be above 0 and at most 1, not {self.until}.")
+        check_until(self.name, self.until)
 
     def check(self, tasks: StepTasks) -> None:
         require_both_roles(self.name, tasks)
 
     def weigh(self, gram: Tensor | None, tasks: StepTasks) -> Tensor:
-        weights = torch.tensor(tasks.weights, dtype=torch.float64)
-        return torch.where(torch.tensor(tasks.primary), weights, weights * max(0.0, 1 - tasks.elapsed / self.until))
+        return faded_weights(tasks, self.until)

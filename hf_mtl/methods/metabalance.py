@@ -10,6 +10,7 @@ from torch import Tensor
 from ..errors import UserError
 from .base import GradientMethod, StepTasks
 from .checks import require_both_roles
+from .fade import check_until, faded_weights
 
 
 @dataclass
@@ -17,6 +18,7 @@ class MetaBalance(GradientMethod):
     relax: float = 0.7
     beta: float = 0.9
     strategy: Literal["A", "B", "C"] = "C"
+    until: float | None = None  # the auxiliaries also fade out, as under `fade`
     # Each average is {"norms": one per tensor, "steps": how many went in}, or empty before the first.
     _target: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
     _auxiliaries: dict[str, dict[str, Any]] = field(default_factory=dict, init=False, repr=False)
@@ -32,6 +34,8 @@ class MetaBalance(GradientMethod):
                 raise UserError(f"Option {option!r} of metabalance must be at least 0 and below 1, not {value}.")
         if self.strategy not in ("A", "B", "C"):
             raise UserError(f"Option 'strategy' of metabalance must be 'A', 'B' or 'C', not {self.strategy!r}.")
+        if self.until is not None:
+            check_until(self.name, self.until)
 
     def check(self, tasks: StepTasks) -> None:
         require_both_roles(self.name, tasks)
@@ -39,7 +43,7 @@ class MetaBalance(GradientMethod):
     def weigh(self, gram: Tensor, tasks: StepTasks) -> Tensor:
         if any(len(own["norms"]) != len(gram) for own in (self._target, *self._auxiliaries.values()) if own):
             self._target, self._auxiliaries = {}, {}  # layers were frozen or thawed
-        weights = gram.new_tensor(tasks.weights)
+        weights = gram.new_tensor(tasks.weights) if self.until is None else faded_weights(tasks, self.until)
         if any(tasks.primary):
             target = weights * torch.tensor(tasks.primary)
             self._record(self._target, gram @ target @ target)

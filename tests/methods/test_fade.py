@@ -3,6 +3,7 @@ import torch
 from pytest import approx
 
 from hf_mtl import UserError
+from hf_mtl.methods import StepTasks, gradient_method
 from tests import toys
 
 
@@ -29,3 +30,11 @@ def test_auxiliaries_fade_from_the_backbone_but_their_heads_keep_learning(tmp_pa
 def test_refusals(tmp_path, method, message):
     with pytest.raises(UserError, match=message):
         toys.trainer(tmp_path, gradient_method=method)
+
+
+@pytest.mark.parametrize(("elapsed", "share"), [(0, 1), (0.25, 0.5), (0.5, 0), (0.9, 0)])
+def test_metabalance_can_fade_too(elapsed, share):
+    gram = torch.diag(torch.tensor([4.0, 0.25], dtype=torch.float64))[None]
+    tasks = StepTasks(("main", "other"), (True, False), (1.0, 1.0), elapsed)
+    weights = gradient_method({"name": "metabalance", "relax": 0.5, "until": 0.5}).weigh(gram, tasks)
+    assert weights[0].tolist() == approx([1, share * (1 + 0.5 * (2 / 0.5 - 1))])
