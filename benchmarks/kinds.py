@@ -204,7 +204,8 @@ def measure(kind: str, seed: int, paired: bool) -> dict[str, float]:
             return getattr(transformers, case.collator)(words)
 
         @torch.no_grad()
-        def score(model: Any, rows: Dataset = test, metric: str = case.metric, size: int = 16) -> float:
+        def score(model: Any, rows: Dataset = test, metric: str = case.metric) -> float:
+            size = 1 if kind == "question_answering" else 16  # the stock loss would let padding compete as an answer
             features, collate, outputs = list(map(encode, rows)), collator(), []
             for start in range(0, len(features), size):
                 batch = collate(features[start : start + size])

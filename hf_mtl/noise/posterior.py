@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .base import Labels, View
+from .base import Labels, View, typicality
 
 _CHUNK = 4096
 _CALIBRATION_UNITS = 3000  # ample for two weights and a bias
 _FEATURE_SCALE = 6.0
 _FLEXIBILITIES = (0.0, 0.25, 0.5, 1.0)  # prior widths of the trusted units' say over the model's
 _NEGLIGIBLE_CURVATURE = 1e-3
+_SUSPECTS_BELOW = 0.5  # typicality; a random draw has about 1
 
 
 def soft(targets: Tensor, classes: int) -> Tensor:
@@ -78,12 +79,30 @@ def true_probabilities(log_noisy: Tensor, features: Tensor, labels: Labels) -> T
     share = len(set(labels.repeats[paired.numpy()].tolist())) / len(known)
     found = torch.zeros(units, classes)
     if share > 0:
-        found += share * _fit(log_noisy[:units], features[:units], given, paired, labels.checked()[paired])
+        examples = torch.cat([paired, _unsuspected(log_noisy, labels, paired)])
+        found += share * _fit(log_noisy[:units], features[:units], given, examples, labels.checked()[examples])
     if share < 1:
         unlabelled = torch.zeros(()).expand_as(log_noisy)
         true = _fit(log_noisy, features, unlabelled, units + known, labels.trusted[known])[:units]
         found += (1 - share) * _fewest_moves(log_noisy[:units].exp(), true, given)
     return found * (labels.noisy >= 0)[:, None]
+
+
+def _unsuspected(log_noisy: Tensor, labels: Labels, paired: Tensor) -> Tensor:
+    """Units to presume right, if the checked ones were picked as suspects.
+
+    Suspects often all carry the same few labels, and would teach a fit to doubt the others too. So each label gets
+    the examples that a random draw would have given it, from the more plausible half of its units.
+    """
+    found = [paired[:0]]
+    if typicality(log_noisy, labels) < _SUSPECTS_BELOW:
+        sizes, checked = (soft(own, log_noisy.shape[1]).sum(0) for own in (labels.noisy, labels.noisy[paired]))
+        for label, due in enumerate((len(paired) * sizes / sizes.sum() - checked).ceil().int().tolist()):
+            units = ((labels.noisy == label) & ~labels.repeated).nonzero()[:, 0]
+            plausible = units[log_noisy[units, label].argsort(descending=True, stable=True)][: (len(units) + 1) // 2]
+            if due > 0 and len(plausible):
+                found.append(plausible[:: math.ceil(len(plausible) / due)])
+    return torch.cat(found)
 
 
 def with_trusted(beliefs: Tensor, labels: Labels) -> Tensor:

@@ -84,3 +84,20 @@ def test_even_draws_are_within_one_of_their_expectation(seed):
     weights = np.random.default_rng(seed).exponential(size=50) ** 3
     counts = np.bincount(evenly_drawn(np.arange(50), weights), minlength=50)
     assert np.abs(counts - 50 * weights / weights.sum()).max() < 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_suspects_that_share_one_label_cast_no_doubt_on_the_others(seed):
+    generator = torch.Generator().manual_seed(seed)
+    truth, rows = torch.arange(900) % 3, np.arange(960)
+    noisy = torch.where((truth == 1) & (torch.rand(900, generator=generator) < 0.3), 0, truth)
+    suspects = (noisy != truth).nonzero()[:60, 0].numpy()  # all given 0, and all truly 1
+    repeats = np.full(900, -1)
+    repeats[suspects] = np.arange(60)
+    labels = Labels(noisy, truth[suspects], np.ones(960, int), rows[:900], rows[900:], repeats, 3)
+    order = np.r_[rows[:900], suspects]
+    logits = soft(truth, 3) + torch.randn(900, 3, generator=generator) / 2
+    features = torch.randn(900, 2, 8, generator=generator)
+    situation = Situation(labels, lambda **_: View(logits[order], features[order]))
+    Auto().lesson("main", situation)
+    assert situation.memory["targets"][noisy == 2, 2].mean() > 0.8

@@ -191,6 +191,8 @@ def test_tuning_free_l2_cancels_outward_steps(tmp_path, mode):
             learning_rate=0.1,
             seed=seed,
         )
+        for head in trainer.model.heads:  # far from the labels, so that some steps point outwards
+            head.stock.classifier.bias.data.zero_()
         names = trainer.get_decay_parameter_names(trainer.model)
         decayed = [p for name, p in trainer.model.named_parameters() if name in names]
         before = torch.cat([p.detach().flatten() for p in decayed]).double()
