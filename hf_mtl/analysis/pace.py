@@ -26,7 +26,8 @@ class Pace(Probe):
         self._sums, self._counts = np.zeros((2, len(self.names) + 2, len(self.names)))
 
     def observe(self, step: Step, result: StepResult, gram: np.ndarray, present: list[int]) -> None:
-        early, late = result.number < _FIRST_SHARE * self._steps, result.number + 1 > (1 - _LAST_SHARE) * self._steps
+        early = bool(self._counts[-2, present].min() < _FIRST_SHARE * self._steps)  # the first steps may be skipped
+        late = result.number + 1 > (1 - _LAST_SHARE) * self._steps
         losses, weights = [result.losses[name] for name in result.units], self._weights[present]
         places = np.ix_(present + [-2] * early + [-1] * late, present)
         self._sums[places] += np.vstack([gram * np.outer(weights, weights), *[losses] * (early + late)])

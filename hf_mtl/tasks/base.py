@@ -30,6 +30,10 @@ class TaskKind:
     hides_tokens = False  # units are drawn anew on each pass, and hidden from the input
     has_target_sequence = False  # a row's second sequence goes to the decoder
 
+    def __init_subclass__(cls) -> None:
+        if "loss" in vars(cls) and "starting_bias" not in vars(cls):  # under another loss, logits mean something else
+            cls.starting_bias = TaskKind.starting_bias  # type: ignore[method-assign]
+
     @property
     def reads(self) -> str:
         """What the head gives one output for: "rows", "words", "sequences" or "tokens"."""

@@ -119,7 +119,7 @@ class MultiLabel(TaskKind):
 
     def starting_bias(self, task: "Task", targets: Tensor) -> Tensor:
         present, absent = targets.nansum(0), (1 - targets).nansum(0)
-        return ((present * targets.new_tensor(task.class_weights or 1.0) + 0.5) / (absent + 0.5)).log()
+        return ((present + 0.5) * targets.new_tensor(task.class_weights or 1.0) / (absent + 0.5)).clamp(min=1e-6).log()
 
     def decode(self, task: "Task", logits: Tensor, units: Sequence[int]) -> tuple[list[Any], list[Any]]:
         scores = [dict(zip(task.labels or (), row, strict=True)) for row in logits.float().sigmoid().tolist()]

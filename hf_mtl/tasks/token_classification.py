@@ -5,6 +5,7 @@ from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from transformers import AutoModelForTokenClassification
 
@@ -34,7 +35,8 @@ class TokenClassification(CategoricalKind):
         return {**label_config(task.labels or ()), "problem_type": None}
 
     def starting_bias(self, task: "Task", targets: Tensor) -> Tensor:
-        logits = self.class_masses(task, targets).log1p()
+        every_tag = torch.arange(len(task.labels or ()))  # once more each: a sample may lack a rare one
+        logits = self.class_masses(task, torch.cat([targets, every_tag])).clamp(min=1e-6).log()
         return logits - logits.mean()
 
     def _tags(self, task: "Task", cell: Any, row: int, words: int) -> list[Any]:

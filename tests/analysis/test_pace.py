@@ -44,3 +44,12 @@ def test_the_probe_reads_the_runs_own_losses_and_gradients(tmp_path):
         assert measured[-2:, place] == pytest.approx([logs[0][f"{task.name}/loss"], logs[3][f"{task.name}/loss"]])
         squares = [(task.weight * entry[f"{task.name}/gradient_norm"]) ** 2 for entry in logs]
         assert measured[place, place] == pytest.approx(np.mean(squares))
+
+
+def test_skipped_first_steps_do_not_leave_pace_without_a_first_loss(tmp_path):
+    trainer = toys.trainer(tmp_path, sampler="all", max_steps=4)
+    (probe := Pace()).attach(trainer)
+    observe = probe.observe
+    probe.observe = lambda step, result, *rest: result.number and observe(step, result, *rest)
+    trainer.train()
+    assert probe.means()[-2].min() > 0

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from hf_mtl import MultiTaskModel, Task
+from hf_mtl.tasks.regression import Regression
 from tests import toys
 
 
@@ -39,3 +40,26 @@ def test_a_model_from_model_init_starts_in_the_same_way(tmp_path):
     trainer.train()
     assert expected.item() > 1
     assert torch.equal(output_bias(trainer, "size"), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "weights", "sample"),
+    [
+        ("multi_label", [1.0, 3999.0], torch.stack([torch.arange(4096) % 2.0, torch.zeros(4096)], 1)),
+        ("token_classification", [0.5, 2000.0], torch.zeros(4096, dtype=torch.int64)),
+    ],
+)
+def test_a_rare_label_that_the_sample_lacks_keeps_its_weight(kind, weights, sample):
+    task = Task("task", kind=kind, labels=["common", "rare"], class_weights=weights)
+    assert task.spec.starting_bias(task, sample).abs().max() < 1
+
+
+def test_a_kind_with_another_loss_does_not_inherit_the_bias(tmp_path):
+    class Poisson(Regression):
+        name = "poisson"
+
+        def loss(self, task, logits, targets, label_smoothing=0.0):
+            return (logits.exp() - targets * logits)[:, 0]
+
+    trainer = toys.trainer(tmp_path, [Task("size", kind=Poisson(), text="text", label="size")])
+    assert not output_bias(trainer, "size").any()
