@@ -58,6 +58,3 @@ class Affinities(Probe):
             shared = {parameter: gradient[parameter] for parameter in step.store.shared if parameter in gradient}
             rows.append(1 - look_ahead(losses, shared, rate / result.loss_scale) / before)
         return np.array(rows) / rate
-
-    def means(self) -> np.ndarray:
-        return self._sums / np.maximum(self._counts, 1)

@@ -33,9 +33,6 @@ class Pace(Probe):
         self._sums[places] += np.vstack([gram * np.outer(weights, weights), *[losses] * (early + late)])
         self._counts[places] += 1
 
-    def means(self) -> np.ndarray:
-        return self._sums / np.maximum(self._counts, 1)
-
 
 def group_losses(measured: np.ndarray, columns: Sequence[int]) -> np.ndarray:
     """[group, j]: the loss expected of each task in `columns`. The bits of a row's number are the group's members."""

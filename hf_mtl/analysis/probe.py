@@ -15,6 +15,9 @@ class _SumApart(Sum):
 
 
 class Probe(TrainerCallback):
+    _sums: np.ndarray  # made by `start`, and added to by `observe`
+    _counts: np.ndarray
+
     def attach(self, trainer: MultiTaskTrainer) -> None:
         self.trainer = trainer
         self.names = [task.name for task in trainer.tasks]
@@ -40,4 +43,4 @@ class Probe(TrainerCallback):
 
     def means(self) -> np.ndarray:
         """What was measured, with a column for each task."""
-        raise NotImplementedError
+        return self._sums / np.maximum(self._counts, 1)

@@ -37,8 +37,7 @@ class Classification(CategoricalKind):
             if isinstance(cell, list | dict):
                 raise BadCell(row, "the label holds several values, but classification takes one")
         index = LabelIndex(task)
-        numbers = np.array([index[cell] for cell in cells], dtype=np.int64)
-        return np.where(numbers < index.classes, numbers, BLANK)
+        return np.array([index.target(cell) for cell in cells], dtype=np.int64)
 
     def decode(self, task: "Task", logits: Tensor, units: Sequence[int]) -> tuple[list[Any], list[Any]]:
         return self.best_classes(task, logits)
