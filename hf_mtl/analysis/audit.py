@@ -26,12 +26,12 @@ from ..noise import Labels, Lesson, NoiseMethod, Situation, StageName, View
 from ..noise.suspicion import Verdict, judge_classes, judge_label_sets, judge_numbers
 from ..places import source_name
 from ..recipe import DEFAULT_MODEL
-from ..reporting.saving import write_json
 from ..tasks import Task
 from ..trainer import MultiTaskTrainer
 from ..training.looking import look
 from ..training.noisy_tasks import NoisyTask, without_trusted_rows
 from ..training.task_data import declared_tasks, resolved_tasks
+from ..whole_files import write_json
 from . import audit_texts
 
 ADDED_COLUMNS = ("row", "suggested_label", "suspicion")

@@ -11,8 +11,8 @@ import numpy as np
 
 from ..errors import UserError, unknown
 from ..recipe import Recipe
-from ..reporting.saving import write_json
 from ..tasks import headline
+from ..whole_files import write_json
 from .intervals import CONFIDENCE, estimate, verdict
 from .recipes import PLAIN_SUM, as_yaml, only, write_recipe
 from .trials import Trial, Trials

@@ -13,7 +13,7 @@ import numpy as np
 from ..data.writing import check_folder
 from ..errors import UserError, unknown
 from ..recipe import Recipe
-from ..reporting.saving import write_json
+from ..whole_files import write_json
 from .networks import (
     Choice,
     Network,

@@ -13,6 +13,7 @@ from ruamel.yaml.representer import RepresenterError
 
 from ..errors import UserError
 from ..recipe import Recipe
+from ..whole_files import write_whole
 
 PLAIN_SUM = {"sampler": "all", "loss_scaling": "none", "gradient_method": "sum"}
 
@@ -77,7 +78,7 @@ def write_recipe(recipe: Recipe, folder: Path, name: str) -> Path:
         path = folder / f"{stem}.yaml"
         text = as_yaml(recipe.override(output_dir=str(folder / stem))).encode()
         if not path.exists():
-            path.write_bytes(text)
+            write_whole(path, text)
         if path.is_file() and path.read_bytes() == text:
             break
     return path

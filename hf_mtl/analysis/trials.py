@@ -22,9 +22,9 @@ from ..errors import UserError
 from ..recipe import Recipe
 from ..recipe.running import Prepared, prepare
 from ..reporting.logs import by_task
-from ..reporting.saving import write_whole
 from ..tasks import Task
 from ..trainer import MultiTaskTrainer
+from ..whole_files import write_whole
 from .probe import Probe
 from .recipes import as_yaml
 

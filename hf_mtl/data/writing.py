@@ -3,12 +3,12 @@
 import csv
 import json
 import os
-import uuid
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
 from ..errors import UserError
+from ..whole_files import drafted
 from .files import JSON_LINES, SEPARATORS
 from .formulas import protect
 
@@ -42,16 +42,11 @@ def write_table(path: str | Path, batches: Batches, *, inputs: Sequence[str | Pa
     separator = SEPARATORS.get(Path(path).suffix.lower())
     path = Path(path).resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        with draft.open("x", encoding="utf-8", newline="") as file:
-            rows = _write_delimited(file, batches, separator) if separator else _write_json_lines(file, batches)
-        draft.replace(path)
+        with drafted(path) as draft, draft.open("x", encoding="utf-8", newline="") as file:
+            return _write_delimited(file, batches, separator) if separator else _write_json_lines(file, batches)
     except UnicodeEncodeError as error:  # JSON can spell a lone surrogate
         raise UserError(f"The text {error.object!r:.80} holds half a character. Correct it in the input.") from None
-    finally:
-        draft.unlink(missing_ok=True)
-    return rows
 
 
 def _write_delimited(file: TextIO, batches: Batches, separator: str) -> int:

@@ -16,6 +16,7 @@ from transformers import AutoModel, AutoTokenizer, GenerationConfig, PreTrainedM
 from .. import __version__
 from ..errors import UserError
 from ..tasks import Task, TaskKind
+from ..whole_files import write_whole
 from . import adapters
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ def write(folder: Path, model: "MultiTaskModel", state: Mapping[str, Tensor]) ->
         "tasks": [task.to_json() for task in model.tasks],
         "bottleneck": model.bottleneck and model.bottleneck.down.out_features,
     }
-    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2, ensure_ascii=False), encoding="utf-8")
+    write_whole(folder / MANIFEST, json.dumps(manifest, indent=2, ensure_ascii=False))
 
 
 def read(folder: Path, kinds: Sequence[TaskKind]) -> tuple[PreTrainedModel, list[Task], PreTrainedTokenizerBase | None]:

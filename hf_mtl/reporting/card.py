@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import TypeAdapter
 from ruamel.yaml import YAML
 
+from ..whole_files import write_whole
 from .usage import stock_snippet, whole_snippet
 
 if TYPE_CHECKING:
@@ -51,7 +52,7 @@ class Record:
         return TypeAdapter(cls).validate_json((folder / RECORD).read_bytes()) if (folder / RECORD).is_file() else cls()
 
     def write(self, folder: Path) -> None:
-        (folder / RECORD).write_bytes(TypeAdapter(Record).dump_json(self, indent=2))
+        write_whole(folder / RECORD, TypeAdapter(Record).dump_json(self, indent=2))
 
 
 def write_whole_card(folder: Path, record: Record, tasks: Sequence["Task"]) -> None:
@@ -89,7 +90,7 @@ def _sealed(body: bytes) -> bytes:
 def _write(folder: Path, text: str) -> None:
     path = folder / CARD
     if not path.exists() or is_generated(path.read_bytes()):
-        path.write_bytes(_sealed(text.encode()))
+        write_whole(path, _sealed(text.encode()))
 
 
 def _render(record: Record, tasks: Sequence["Task"], name: str, summary: str, library: str, snippet: str) -> str:

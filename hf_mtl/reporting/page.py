@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader
 from ..data.writing import check_folder
 from ..errors import UserError
 from ..training.run_folder import complete_checkpoints
-from .saving import write_whole
+from ..whole_files import write_whole
 from .sections import Section, audit_sections, comparison_sections, grouping_sections, run_sections
 
 _SIGNATURE = b'<meta name="generator" content="hf-mtl report">'

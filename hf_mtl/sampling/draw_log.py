@@ -8,6 +8,7 @@ from typing import NamedTuple
 from pydantic import TypeAdapter
 
 from ..errors import UserError
+from ..whole_files import drafted
 
 FILE_NAME = "draws.jsonl"
 
@@ -21,7 +22,7 @@ class Draw(NamedTuple):
 
 
 def write_draws(folder: Path, draws: Iterable[Draw]) -> None:
-    with (folder / FILE_NAME).open("w", encoding="utf-8") as file:
+    with drafted(folder / FILE_NAME) as draft, draft.open("w", encoding="utf-8") as file:
         file.writelines(json.dumps(draw._asdict()) + "\n" for draw in draws)
 
 

@@ -19,6 +19,7 @@ from ..errors import UserError
 from ..gradients.shards import reshard, sharded_like, stock_class, whole
 from ..modeling import adapters, storage
 from ..modeling.model import MultiTaskModel
+from ..whole_files import write_whole
 from . import run_folder
 from .devices import DeviceTrainer
 
@@ -183,7 +184,7 @@ class ResumableTrainer(DeviceTrainer):
         state = {name: gathered[tensor] for name, tensor in live.items()}  # tied weights stay one tensor
         if self.args.should_save and isinstance(self.model, MultiTaskModel):
             self.model.save_pretrained(folder, state)
-            (folder / "training_args.json").write_text(json.dumps(self.args.to_dict(), indent=2, default=repr))
+            write_whole(folder / "training_args.json", json.dumps(self.args.to_dict(), indent=2, default=repr))
         elif self.args.should_save:
             self._save(str(folder), state)
 

@@ -16,6 +16,7 @@ from ..modeling.model import MultiTaskModel
 from ..reporting.card import CARD, Record, write_stock_card, write_whole_card
 from ..reporting.logs import by_task
 from ..tasks import Task
+from ..whole_files import write_whole
 from . import record
 from .choices import Choices
 from .stages import StagedTrainer
@@ -113,9 +114,11 @@ class PublishingTrainer(StagedTrainer):
         before = card.read_bytes() if card.is_file() else None
         super().save_model(output_dir, _internal_call)
         if self.args.should_save and hasattr(self.model, "create_or_update_model_card"):
-            card.unlink(missing_ok=True)  # peft rewrites any card, and puts the base model's path in it
-            if before is not None:
-                card.write_bytes(before)
+            # peft rewrites any card, and puts the base model's path in it.
+            if before is None:
+                card.unlink(missing_ok=True)
+            else:
+                write_whole(card, before)
         self._write_card(folder)
         if not self._staging:
             self._saved_in.add(folder)
