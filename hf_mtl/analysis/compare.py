@@ -171,7 +171,7 @@ def _task_results(
     task, split = trials.tasks[name], "test" if name in trials.data["test"] else "validation"
     runs = {variant: serving[variant][name].trials for variant in (ALONE, *serving)}
     metric = next(iter(runs[baseline][0].scores[split][name]))
-    higher_is_better = headline(task, {metric: 1.0}) > 0
+    higher_is_better = headline(task, {metric: 2.0}) > headline(task, {metric: 1.0})
     scores = {variant: np.array([run.scores[split][name][metric] for run in own]) for variant, own in runs.items()}
     resolution = 1 / len(trials.data[split][name]) if higher_is_better else 0.0  # errors have no steps, and any scale
     results: dict[str, dict[str, Any]] = {}

@@ -6,7 +6,7 @@ import pytest
 import hf_mtl
 from hf_mtl import MultiTaskTrainer, UserError, recipe
 from hf_mtl.recipe import Recipe
-from tests import projects
+from tests import layouts, projects
 
 
 @pytest.fixture
@@ -50,6 +50,15 @@ def test_learning_helps_and_a_configuration_does_not_differ_from_itself(tmp_path
     assert verdicts == {"alone": None, "recipe": "no clear difference", "same": "no clear difference", "frozen": "hurt"}
     found = hf_mtl.compare(path, variants=variants, baseline="frozen")
     assert found["tasks"]["tags"]["results"]["recipe"]["verdict"] == "helped"
+
+
+def test_a_higher_perplexity_hurts(tmp_path):
+    chats = Recipe.from_files([layouts.write(tmp_path / "chats.jsonl", layouts.rows("chat", 40))])
+    model, variants = str(layouts.checkpoint(tmp_path, "gpt2")), {"frozen": {"learning_rate": 0}}
+    settings = {"output_dir": str(tmp_path / "out"), "max_steps": 6, "learning_rate": 0.01, "use_cpu": True}
+    task = hf_mtl.compare(chats, variants=variants, seeds=2, model_name_or_path=model, **settings)["tasks"]["chats"]
+    assert (task["metric"], task["higher_is_better"]) == ("perplexity", False)
+    assert task["results"]["frozen"]["difference"]["mean"] > 0 and task["results"]["frozen"]["verdict"] == "hurt"
 
 
 def test_runs_are_reused_only_while_settings_and_data_are_unchanged(tmp_path, tiny_bert, trained):
