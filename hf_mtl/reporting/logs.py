@@ -18,11 +18,14 @@ class RunLog:
         names = dict.fromkeys(tasks)
         for entry in history:
             for key, value in entry.items():
-                task, slash, figure = key.partition("/")
-                if isinstance(value, int | float):
-                    curve = self.curves[figure].setdefault(task, {}) if slash else self.plain[key]
-                    curve[entry["step"]] = value
-                    names |= {task: None} if slash else {}
+                if not isinstance(value, int | float):
+                    continue
+                if "/" in key and not key.startswith(("eval_", "test_")):  # a user's metric may have a slash too
+                    task, _, figure = key.partition("/")
+                    self.curves[figure].setdefault(task, {})[entry["step"]] = value
+                    names[task] = None
+                else:
+                    self.plain[key][entry["step"]] = value
         self.tasks = list(names)
 
     def cosines(self) -> np.ndarray:

@@ -39,7 +39,8 @@ def run_sections(state: Saved, results: Saved, settings: Saved, manifest: Saved)
         *(f"{key} {_setting(settings[key])}" for key in _SETTINGS if key in settings),
     ]
     latest = {key: curve[max(curve)] for key, curve in log.plain.items()}
-    yield Section("Run", [" · ".join(facts), _scores(log, {**latest, **results})])
+    numbers = {key: value for key, value in results.items() if isinstance(value, int | float)}  # not lists by class
+    yield Section("Run", [" · ".join(facts), _scores(log, latest | numbers)])
     if not log.plain["loss"]:
         yield Section("Curves", ["The run logged no training steps. Set logging_steps below its length."])
         return
@@ -62,7 +63,8 @@ def run_sections(state: Saved, results: Saved, settings: Saved, manifest: Saved)
     if len(log.tasks) > 1:
         yield Section("Gradient conflicts", _conflicts(log))
     for figure, (title, meaning) in _CURVES.items():
-        if len(log.curves[figure]) > (figure == "weight"):
+        fewest_tasks = 2 if figure == "weight" else 1  # a lone task's weight says nothing
+        if len(log.curves[figure]) >= fewest_tasks:
             yield Section(title, [meaning, figures.task_curves(log.curves[figure], log.tasks)])
 
 
@@ -137,7 +139,9 @@ def grouping_sections(grouping: Saved) -> Iterator[Section]:
 def audit_sections(name: str, summary: Saved, suspects: Mapping[str, Sequence[Any]]) -> Iterator[Section]:
     """`suspects` holds the first rows of the file `name`, by column."""
     counts = f"{summary['rows']:,} rows, {summary['trusted_rows']:,} trusted rows"
-    blocks: list[str | Table] = [f"{counts}. About {summary['noise_rate']:.1%} of the labels are wrong."]
+    rate = summary["noise_rate"]
+    estimate = "This kind of task has no noise rate" if rate is None else f"About {rate:.1%} of the labels are wrong"
+    blocks: list[str | Table] = [f"{counts}. {estimate}."]
     if confusions := summary["confusions"]:
         rows = [[own["given"] or "(absent)", own["suggested"] or "(absent)", f"{own['count']:,}"] for own in confusions]
         blocks.append(Table(["given", "suggested", "estimated count"], rows))

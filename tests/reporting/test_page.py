@@ -68,6 +68,13 @@ def test_an_audit_in_the_folder_adds_confusions_and_top_suspects(tmp_path):
     assert not page.tags & {"b", "i", "u"}
 
 
+def test_an_audit_of_texts_has_suspects_but_no_noise_rate(tmp_path):
+    rows = Dataset.from_list([{"row": 0, "target": "eine Katze", "suggested_label": None, "suspicion": 0.5}])
+    Audit(Task("pairs", "seq2seq"), rows, None, [], 0).save(tmp_path / "out.csv")
+    html = report(tmp_path).read_text()
+    assert "no noise rate" in html and "eine Katze" in html
+
+
 def test_says_what_a_run_did_not_log(tmp_path):
     assert "no gradient cosines" in report(write_run(tmp_path, ["a", "b"], cosines=False)).read_text()
     (tmp_path / "trainer_state.json").write_text(json.dumps({"global_step": 3, "log_history": []}))
@@ -79,6 +86,15 @@ def test_a_stock_script_has_one_unnamed_task(tmp_path):
     (tmp_path / "trainer_state.json").write_text(json.dumps({"global_step": 1, "log_history": history}))
     page = Page(report(tmp_path).read_text())
     assert "0.6250" in page.texts and "training" in page.images["Losses"]
+
+
+def test_a_users_metrics_may_be_lists_or_have_slashes(tmp_path):
+    metrics = {"eval_f1/good": 0.625, "eval_f1_by_class": [0.5, 0.75]}
+    history = [{"step": 1, "loss": 0.5}, {"step": 1, **metrics}]
+    (tmp_path / "trainer_state.json").write_text(json.dumps({"global_step": 1, "log_history": history}))
+    (tmp_path / "all_results.json").write_text(json.dumps(metrics))
+    page = Page(report(tmp_path).read_text())
+    assert {"f1/good", "0.6250"} <= set(page.texts) and "training" in page.images["Losses"]
 
 
 def test_tasks_whose_names_begin_alike_keep_their_own_metrics():
