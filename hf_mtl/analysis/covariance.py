@@ -65,7 +65,7 @@ class Sample:
     """A task's labelled rows or words, as the backbone sees them."""
 
     features: Tensor  # [units, width]
-    labels: Tensor  # [units, outputs], with classes one-hot
+    labels: Tensor  # [units, outputs], with the classes that occur one-hot
 
 
 def sample_features(
@@ -87,6 +87,9 @@ def sample_features(
     declared = task_data.declared_tasks(tasks, datasets, getattr(model, "tasks", ()))
     data = task_data.datasets_by_task("datasets", datasets, declared)
     resolved = task_data.resolved_tasks([task for task in declared if task.name in data], data, {})
+    for task in resolved:
+        if task.spec.reads == "tokens" or task.spec.has_target_sequence:
+            raise task.error(f"similarity cannot be measured for the kind {task.spec.name!r}. Leave the task out.")
     network = assemble(model, resolved, tokenizer, max_length, model_init_kwargs or {}).eval()
     if network is not model:
         network.to(torch.accelerator.current_accelerator(check_available=True))
@@ -100,14 +103,15 @@ def _sample(model: MultiTaskModel, task: Task, dataset: Dataset, rows: int) -> S
     found = []
     with model.packing(prune=False) if model.can_pack else nullcontext():
         for batch in np.split(np.arange(len(chosen)), range(_BATCH_ROWS, len(chosen), _BATCH_ROWS)):
-            logits, states = logits_and_features(model, table.take(batch), task)
+            _, states = logits_and_features(model, table.take(batch), task)
             found.append(states[:, 0 if task.spec.per_word else 1])
     targets = table.targets(task.name)
     if targets.is_floating_point():
         labels = targets.reshape(len(targets), -1)
         labelled = labels.isfinite().all(1)
     else:
-        labels, labelled = torch.nn.functional.one_hot(targets.clamp(min=0), logits.shape[1]), targets != BLANK
+        labelled = targets != BLANK
+        labels = targets[:, None] == targets[labelled].unique()  # not every class: that may be a whole vocabulary
     if not labelled.any():
         raise task.error(f"none of the {len(chosen)} sampled rows has a label. Raise `rows`.")
     return Sample(torch.cat(found)[labelled], labels[labelled].float())

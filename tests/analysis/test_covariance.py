@@ -10,7 +10,7 @@ from hf_mtl import Task, UserError
 from hf_mtl.analysis import covariance
 from hf_mtl.analysis.covariance import Sample, covariance_similarity, svd_weights
 from hf_mtl.cli import main
-from tests import toys
+from tests import layouts, toys
 
 
 def diagonal(*values):
@@ -86,6 +86,17 @@ def test_features_are_the_stock_models_and_skip_blank_labels(tiny_bert):
     assert shapes == {"mood": (39, 3), "tags": (words, 2), "animals": (39, 4), "size": (39, 1)}
     expected = covariance_similarity(means, samples["tags"].features)
     assert covariance.task_similarities(samples)["tags"]["mood"] == approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(("layout", "family"), [("answers", "bert"), ("pairs", "t5")])
+def test_spans_and_target_sequences_are_refused(tmp_path, layout, family):
+    with pytest.raises(UserError, match="cannot be measured for the kind"):
+        covariance.sample_features(layouts.checkpoint(tmp_path, family), {"task": layouts.rows(layout)})
+
+
+def test_a_language_model_has_a_column_only_for_the_tokens_that_occur(tmp_path):
+    labels = covariance.sample_features(layouts.checkpoint(tmp_path, "gpt2"), {"a": layouts.rows("chat")})["a"].labels
+    assert labels.any(0).all() and (labels.sum(1) == 1).all()
 
 
 def test_the_command_reads_a_saved_run(tmp_path, capsys):
