@@ -76,7 +76,7 @@ def group(
             raise unknown("setting without a recipe:", min(extra), ["output_dir"])
         folder = Path((recipe.settings if recipe else settings).get("output_dir", ".")).resolve()
         networks = read_networks(losses) if isinstance(losses, str | Path) else losses
-        return _from_table(networks, recipe, folder, method, budget)
+        return _from_table(networks, recipe, folder, method, budget, measure)
     if recipe is None:
         raise UserError("There is nothing to group. Give a recipe, or a table of losses.")
     return _Search(recipe, measure).run(method, budget, cheap_model, cheap_cost)
@@ -91,7 +91,7 @@ def _choose(
 
 
 def _from_table(
-    networks: Sequence[Network], recipe: Recipe | None, folder: Path, method: str, budget: float
+    networks: Sequence[Network], recipe: Recipe | None, folder: Path, method: str, budget: float, measure: str
 ) -> dict[str, Any]:
     check_folder(folder)
     tasks = list(dict.fromkeys(name for network in networks for name in network.tasks))
@@ -106,7 +106,7 @@ def _from_table(
         served = primaries or served
     choice = _choose(networks, tasks, served, method, budget)
     recipes = {n.name: _recipe_of(recipe, n) for n in choice.networks} if recipe else {}
-    return _save(folder, choice, recipes, networks, {"method": method, "budget": budget, "measure": "loss"})
+    return _save(folder, choice, recipes, networks, {"method": method, "budget": budget, "measure": measure})
 
 
 def _recipe_of(recipe: Recipe, network: Network) -> Recipe:

@@ -34,10 +34,18 @@ def only(recipe: Recipe, names: Collection[str]) -> Recipe:
     settings = {key: value for key, value in recipe.settings.items() if key not in spare}
     if isinstance(sampler := settings.get("sampler"), Mapping) and "shares" in sampler:
         settings["sampler"] = {**sampler, "shares": {n: s for n, s in sampler["shares"].items() if n in names}}
+    if isinstance(method := settings.get("gradient_method"), Mapping):
+        kept = [task["name"] in names for task in recipe.tasks if task.get("weight", 1)]
+        settings["gradient_method"] = {key: _for_kept_tasks(option, kept) for key, option in method.items()}
     if len(tasks) == 1:
         settings |= PLAIN_SUM
         tasks = [{key: value for key, value in tasks[0].items() if key not in ("role", "weight")}]
     return dataclasses.replace(recipe, tasks=tasks, sources=sources, settings=settings)
+
+
+def _for_kept_tasks(option: Any, kept: list[bool]) -> Any:
+    """A list, such as TorchJD's `pref_vector`, has one number for each trained task."""
+    return list(itertools.compress(option, kept)) if isinstance(option, list) and len(option) == len(kept) else option
 
 
 def _has_auxiliary(tasks: list[dict[str, Any]]) -> bool:
@@ -55,8 +63,6 @@ def as_yaml(recipe: Recipe) -> str:
     content |= {
         key: value for key in ("validation_share", "peft_config") if (value := getattr(recipe, key)) is not None
     }
-    if recipe.peft_config is not None:
-        content["peft_config"] = recipe.peft_config
     yaml, text = YAML(typ="safe", pure=True), io.StringIO()
     yaml.default_flow_style, yaml.width = False, 4096
     yaml.representer.sort_base_mapping_type_on_output = False

@@ -66,6 +66,16 @@ def test_cheap_models_serve_primaries_and_auxiliaries_need_none(tmp_path, tiny_b
     assert Recipe.load(found["models"][0]["recipe"]).model_name_or_path == str(small)
 
 
+def test_a_group_keeps_its_own_part_of_a_list_by_task(three_tasks, tmp_path):
+    table = [Network("a", validation={"mood": -1, "size": -1}), Network("b", validation={"tags": -1})]
+    method = {"name": "torchjd:UPGrad", "pref_vector": [3, 2, 1]}
+    settings = {"gradient_method": method, "output_dir": str(tmp_path)}
+    found = hf_mtl.group(three_tasks, losses=table, budget=2, measure="score", **settings)
+    methods = [Recipe.load(model["recipe"]).settings["gradient_method"] for model in found["models"]]
+    assert methods == [method | {"pref_vector": [3, 1]}, "sum"]
+    assert found["measure"] == "score"
+
+
 def test_groups_overlap_and_an_edited_recipe_is_kept(three_tasks, tmp_path):
     table = [
         Network("a", validation={"mood": 1, "tags": 1}),
