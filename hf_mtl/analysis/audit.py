@@ -90,8 +90,8 @@ def audit(
     Under a launcher the ranks share the work, and each gets the whole result.
     """
     dataset, checked = as_dataset(data), None if trusted is None else as_dataset(trusted)
-    for column in (column for column in ADDED_COLUMNS if column in dataset.column_names):
-        raise UserError(f"{source_name(dataset)} already has a column {column!r}, which the audit adds. Rename it.")
+    if taken := [column for column in ADDED_COLUMNS if column in dataset.column_names]:
+        raise UserError(f"{source_name(dataset)} already has a column {taken[0]!r}, which the audit adds. Rename it.")
     model = saved_model(model, [task] if task else ())
     declared = declared_tasks([task or Task("task")], None, getattr(model, "tasks", ()))
     [task] = resolved_tasks(declared, {declared[0].name: dataset}, {})
@@ -114,12 +114,7 @@ def audit(
             shares = found["opposed"][list(rows["row"])].round(6).tolist()
             rows = rows.add_column("opposed", [None if math.isnan(share) else share for share in shares])
         return Audit(task, rows, None, [], len(labels.trusted_rows), found)
-    return _report(task, dataset, labels, judge(task, trainer.view, labels))
-
-
-def judge(task: Task, view: View, labels: Labels) -> Verdict:
-    """The one place where kinds differ."""
-    return _JUDGES[task.spec.name](view, labels)
+    return _report(task, dataset, labels, _JUDGES[task.spec.name](trainer.view, labels))
 
 
 def _brief(args: TrainingArguments | None, folder: str) -> MultiTaskConfig:
