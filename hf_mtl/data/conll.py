@@ -11,7 +11,7 @@ from .files import text_lines
 from .grid import FileRows
 
 _CONLL_U = ["tokens", "lemmas", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
-_NO_WORD = re.compile(r"\d+[-.]\d+")  # CoNLL-U's contractions and empty nodes
+_WORD_NUMBER = re.compile(r"\d+([-.]\d+)?")  # CoNLL-U numbers contractions as 1-2, and empty nodes as 2.1
 
 _Sentence = list[tuple[int, list[str]]]
 
@@ -26,9 +26,9 @@ def read_conll(path: Path) -> FileRows:
                 f"{path}, line {line}: {len(cells)} columns, but line {first_line} has {len(first)}. "
                 "Give each word one entry in every column, and separate sentences with a blank line."
             )
-    if len(first) == 1 + len(_CONLL_U):
-        sentences = [[word for word in sentence if not _NO_WORD.fullmatch(word[1][0])] for sentence in sentences]
-    numbered = len(first) > 2 and all(_is_numbered(sentence) for sentence in sentences)
+    numbered = len(first) > 2 and all(_WORD_NUMBER.fullmatch(cells[0]) for words in sentences for _, cells in words)
+    if numbered:
+        sentences = [[(line, cells) for line, cells in words if cells[0].isdecimal()] for words in sentences]
     names = ["tokens", *(f"column_{place}" for place in range(2 + numbered, len(first))), "tags"]
     if numbered and len(first) == 1 + len(_CONLL_U):
         names = _CONLL_U
@@ -38,10 +38,6 @@ def read_conll(path: Path) -> FileRows:
         return sentence[0][0], [list(column) for column in columns]
 
     return FileRows(names[: len(first) - numbered], map(row, filter(None, sentences)))
-
-
-def _is_numbered(sentence: _Sentence) -> bool:
-    return all(cells[0] == str(number) for number, (_, cells) in enumerate(sentence, 1))
 
 
 def _sentences(path: Path) -> Iterator[_Sentence]:

@@ -2,6 +2,7 @@
 
 import io
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
-from datasets import Dataset, DatasetDict, load_dataset, load_from_disk
+from datasets import Dataset, DatasetDict, Features, load_dataset, load_from_disk
 
 from ..errors import UserError, unknown
 from ..limits import CELL_TOO_LONG, MAX_CELL, MAX_COLUMNS
@@ -111,7 +112,7 @@ def _read_file(path: Path, keep_blank_rows: bool) -> Dataset:
     extension = split_name(path)[1]
     if extension == ".parquet":
         batches = list(_parquet_batches(path, 65_536))
-        return Dataset(pa.Table.from_batches(batches) if batches else pa.table({}))
+        return Dataset(_foreign_types_as_text(pa.Table.from_batches(batches)) if batches else pa.table({}))
     names, rows = _rows(path)
     all_text = extension in (*SEPARATORS, *_WORKBOOKS, ".txt")
     lines: list[int] = []
@@ -158,7 +159,21 @@ def _parquet_batches(path: Path, size: int) -> Iterator[pa.RecordBatch]:
     with open_bytes(path, pa.ArrowException) as file:
         seekable = io.BytesIO(file.read()) if path.suffix.lower() in COMPRESSIONS else file
         # Without a buffer size, Arrow loads a whole row group, which may be the whole file.
-        yield from pq.ParquetFile(seekable, buffer_size=1 << 20, pre_buffer=False).iter_batches(size, use_threads=False)
+        parquet = pq.ParquetFile(seekable, buffer_size=1 << 20, pre_buffer=False)
+        if repeated := [name for name, count in Counter(parquet.schema_arrow.names).items() if count > 1]:
+            raise UserError(f"{path}: two columns are named {repeated[0]!r}. Rename or drop one.")
+        yield from parquet.iter_batches(size, use_threads=False)
+
+
+def _foreign_types_as_text(table: pa.Table) -> pa.Table:
+    """A `Dataset` cannot hold some of Parquet's types, such as UUIDs and maps, even in a column that no task reads."""
+    for place, field in enumerate(table.schema):
+        try:
+            Features.from_arrow_schema(pa.schema([field]))
+        except ValueError:
+            texts = [None if cell is None else str(cell) for cell in table[place].to_pylist()]
+            table = table.set_column(place, field.name, pa.array(texts, pa.string()))
+    return table
 
 
 def _read_folder(path: Path) -> Dataset:

@@ -134,11 +134,28 @@ def _document_rows(document: Any, where: str) -> list[Any]:
         return document[wrapped[0]]
     if len(wrapped) > 1:
         raise UserError(f"{where} holds several tables ({', '.join(wrapped)}). Save each as a file of its own.")
-    if columns and all(isinstance(column, dict) for column in columns):  # the default of pandas' `to_json`
-        return [{name: column.get(key) for name, column in document.items()} for key in columns[0]]
+    if columns and all(isinstance(column, dict) for column in columns):
+        keys = dict.fromkeys(chain.from_iterable(columns))
+        if all(map(str.isdecimal, document)) and not all(map(str.isdecimal, keys)):  # rows under their numbers
+            return columns
+        return [{name: column.get(key) for name, column in document.items()} for key in keys]  # pandas' default
+    if _is_split(document):
+        return [dict(zip(document["columns"], row, strict=True)) for row in document["data"]]
     if not all(isinstance(column, list) for column in columns):
         return [document]
     if len({len(column) for column in columns}) > 1:
         lengths = ", ".join(f"{name}: {len(column)}" for name, column in document.items())
         raise UserError(f"{where}: the columns differ in length ({lengths}). Give each one value per row.")
     return [dict(zip(document, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def _is_split(document: dict[str, Any]) -> bool:
+    """Whether it is what pandas writes with `orient="split"`."""
+    names, rows = document.get("columns"), document.get("data")
+    return (
+        document.keys() <= {"columns", "index", "data"}
+        and isinstance(names, list)
+        and isinstance(rows, list)
+        and len({name for name in names if isinstance(name, str)}) == len(names)
+        and all(isinstance(row, list) and len(row) == len(names) for row in rows)
+    )

@@ -48,3 +48,13 @@ def test_random_sentences_round_trip(read):
         gap, end = rng.choice([" ", "  ", "\t"]), rng.choice(["\n", "\r\n"])
         blocks = [end.join(map(gap.join, zip(*pair, strict=True))) for pair in zip(tokens, tags, strict=True)]
         assert read((end * rng.randint(2, 3)).join(blocks)).to_dict() == {"tokens": tokens, "tags": tags}
+
+
+@pytest.mark.parametrize("numbers", [(0, 1, 0), (1, 2, 3), (1, 3, 1)])
+def test_word_numbers_may_start_anywhere(read, numbers):
+    table = read("{}\tEU\tB-ORG\n{}\tvotes\tO\n\n{}\t7\tO\n".format(*numbers))
+    assert table.to_dict() == {"tokens": [["EU", "votes"], ["7"]], "tags": [["B-ORG", "O"], ["O"]]}
+
+
+def test_a_word_that_looks_like_a_range_stays(read):
+    assert read("".join(f"{word}{' _' * 8} O\n" for word in ("won", "2-1")))[0]["tokens"] == ["won", "2-1"]

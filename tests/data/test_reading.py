@@ -5,9 +5,11 @@ import json
 import lzma
 import os
 import random
+import uuid
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from datasets import ClassLabel, Dataset, DatasetDict, Features, Value
 
@@ -57,7 +59,7 @@ VARIANTS = {
     "list.jsonl": json.dumps(ROWS),
     "columns.json": json.dumps(CLEAN),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
-    "pandas.json": pd.DataFrame(CLEAN).to_json(),
+    **{f"pandas-{form}.json": pd.DataFrame(CLEAN).to_json(orient=form) for form in ("columns", "index", "split")},
 }
 
 
@@ -259,3 +261,25 @@ def test_parquet_in_batches(tmp_path, read):
     Dataset.from_dict({"n": list(range(5))}).to_parquet(tmp_path / "a.parquet")
     assert [batch["n"] for batch in read_batches(tmp_path / "a.parquet", 2)] == [[0, 1], [2, 3], [4]]
     assert read("b.parquet.gz", gzip.compress((tmp_path / "a.parquet").read_bytes())) == {"n": list(range(5))}
+
+
+def test_a_gap_in_the_first_json_column_loses_no_row(read):
+    table = read("a.json", '{"label": {"0": "x"}, "text": {"0": "a", "1": "b"}}')
+    assert table == {"label": ["x", None], "text": ["a", "b"]}
+
+
+def test_parquet_types_that_a_dataset_lacks_become_text(tmp_path):
+    key = uuid.UUID(int=7)
+    table = Dataset.from_dict(CLEAN).class_encode_column("label").data.table
+    table = table.append_column("id", pa.array([key.bytes, None], pa.uuid()))
+    table = table.append_column("notes", pa.array([[("a", 1)], []], pa.map_(pa.string(), pa.int32())))
+    pq.write_table(table, tmp_path / "a.parquet")
+    dataset = read_table(tmp_path / "a.parquet")
+    assert dataset[:]["id"] == [str(key), None]
+    assert dataset.features["label"].names == ["neg", "pos"]
+
+
+def test_parquet_columns_of_one_name_are_refused(tmp_path):
+    pq.write_table(pa.table([["a"], ["b"]], names=["text", "text"]), tmp_path / "a.parquet")
+    with pytest.raises(UserError, match="two columns are named 'text'"):
+        read_table(tmp_path / "a.parquet")
