@@ -5,7 +5,7 @@ from .cells import words
 from .columns import input_columns, label_cells, label_column
 from .kinds import KINDS
 from .labels import unknown_labels
-from .resolve import describe, infer_task, resolve_task
+from .resolve import describe, infer_task, resolve_labels, resolve_task
 from .scoring import headline, load_metrics, score
 from .task import Task, check_names, task_name
 
@@ -23,6 +23,7 @@ __all__ = [
     "label_cells",
     "label_column",
     "load_metrics",
+    "resolve_labels",
     "resolve_task",
     "score",
     "task_name",

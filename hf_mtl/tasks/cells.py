@@ -17,6 +17,9 @@ _NUMBER = re.compile(r"[+-]?(?:\d++(?:[.,]\d*+)?|[.,]\d++)(?:[eE][+-]?\d++)?")
 _SAME_LABEL = {"false": "0", "true": "1", "+1": "1"}
 _LIST_ITEM = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++\.?+\d*+|True|False|None"""
 _PRINTED_LIST = re.compile(rf"\[\s*+(?:(?:{_LIST_ITEM})[,\s]*+)*+\]")
+_PRINTED_TUPLE_OR_SET = re.compile(r"\(([^,]*+,.*|)\)|\{(.+)\}|set\(\)", re.DOTALL)
+# NumPy 2 prints a scalar as np.int64(1) or np.True_. The last choice steps over quoted text.
+_NUMPY_SCALAR = re.compile(rf"np\.\w++\(({_LIST_ITEM})\)|np\.(True|False)_|({_LIST_ITEM})")
 
 # Quoted text, which stays; a comma that is missing between mappings; and the call around an array.
 _NUMPY_PRINTING = re.compile(rf"({_LIST_ITEM})|(\}}(?=\s*+\{{))|array\(|(?<=\])(?:,\s*+dtype=[\w'<]++)?\)")
@@ -65,11 +68,20 @@ def as_list(cell: Any) -> list[Any] | None:
         return None
     with suppress(ValueError, RecursionError):
         return json.loads(text)
+    if "np." in text:
+        text = _NUMPY_SCALAR.sub(r"\1\2\3", text)
     if _PRINTED_LIST.fullmatch(text):
         # Item by item, because NumPy prints no commas and Python would join the neighbouring strings.
         with suppress(ValueError, SyntaxError):
             return [ast.literal_eval(item) for item in re.findall(_LIST_ITEM, text)]
     return None
+
+
+def as_collection(cell: Any) -> list[Any] | None:
+    """As `as_list`, but also the items of a printed tuple or set."""
+    if isinstance(cell, str) and (printed := _PRINTED_TUPLE_OR_SET.fullmatch(cell.strip())):
+        cell = f"[{printed[1] or printed[2] or ''}]"
+    return as_list(cell)
 
 
 def as_nested(cell: Any) -> Any:

@@ -52,7 +52,7 @@ def label_cells(task: Task, dataset: "Dataset", start: int = 0, stop: int | None
     if name is None:
         return [None] * len(range(len(dataset))[start:stop])
     cells = LabelColumn(dataset, name).cells(start, stop)
-    if not task.labels or not task.spec.categorical or task.spec.reads != "rows":
+    if not task.labels or not task.spec.categorical or task.spec.per_word:
         return cells
     index = LabelIndex(task)  # which knows whether -1 is a class or a blank
     return [None if not isinstance(cell, list | dict) and index[cell] == BLANK else cell for cell in cells]

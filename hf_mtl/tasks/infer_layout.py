@@ -52,8 +52,6 @@ def infer_layout(task: Task, dataset: "Dataset") -> Task | None:
         task.label = task.label or named("answers", "answer")
     elif not task.spec.hides_tokens and not task.text and (pair := paired(_PROMPTS | _SOURCES)):
         task.text, task.label = pair
-        if task.text_pair is None and column_key(pair[0]) == "instruction":
-            task.text_pair = named("input", "context")
     else:
         task.text = task.text or named(*CHAT_COLUMNS) or infer_text(task, dataset, False)
         if task.spec.hides_tokens:
@@ -61,6 +59,10 @@ def infer_layout(task: Task, dataset: "Dataset") -> Task | None:
         elif task.label is None:
             answer = named(*(_PROMPTS | _SOURCES).get(column_key(task.text), ()))
             task.label = answer or (infer_label(task, dataset, False) if task.spec.has_target_sequence else task.text)
+    answers_prompts = task.spec.language_model and task.label != task.text
+    if answers_prompts and task.text_pair is None and column_key(task.text or "") == "instruction":
+        further = named("input", "context")
+        task.text_pair = None if further == task.label else further
     for key in ("text", "label") if task.spec.language_model else ("text", "text_pair", "label"):
         if not getattr(task, key):
             raise task.error(f"found no {key} column for {kind} among {dataset.column_names}. Set `{key}`.")

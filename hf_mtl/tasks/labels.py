@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from .base import BLANK
+from .base import BLANK, BadCell
 from .cells import is_blank, label_key, label_name, number
 
 if TYPE_CHECKING:
@@ -60,6 +60,11 @@ def unknown_labels(task: "Task", cells: Sequence[Any]) -> dict[str, int]:
             if index.is_unknown(label):
                 found.setdefault(index.names[index[label]], row)
     return found
+
+
+def require_flat(labels: Sequence[Any], row: int) -> None:
+    if not {list, dict}.isdisjoint(map(type, labels)):
+        raise BadCell(row, "the label is a nested value; give a flat list of names or numbers")
 
 
 def label_config(names: Sequence[str]) -> dict[str, Any]:

@@ -13,9 +13,9 @@ from torch.nn import functional
 from transformers import AutoModelForSequenceClassification
 
 from .base import BLANK, BadCell, TaskKind
-from .cells import as_list, is_blank, label_key
+from .cells import as_collection, is_blank, label_key
 from .classes import learn_classes, with_class_weights
-from .labels import LabelIndex, label_config
+from .labels import LabelIndex, label_config, require_flat
 from .scan import LabelColumn
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ _BITS = {0: False, 1: True, "0": False, "1": True}  # 0.0 and False are the same
 
 def listed_labels(cell: Any) -> list[Any]:
     """The items of a list, or of text that separates them with commas, semicolons or bars."""
-    items = as_list(cell)
+    items = as_collection(cell)
     if items is None:
         items = [item.strip() for item in re.split(r"[,;|]", cell)] if isinstance(cell, str) else [cell]
     return [item for item in items if not is_blank(item)]
@@ -34,7 +34,7 @@ def listed_labels(cell: Any) -> list[Any]:
 
 def _bits(items: list[Any]) -> list[bool] | None:
     """The items as a multi-hot vector, or None if they are not one."""
-    bits = [_BITS.get(label_key(item) if isinstance(item, str) else item) for item in items]
+    bits = [_BITS.get(item if isinstance(item, int | float) else label_key(item)) for item in items]
     return None if not bits or None in bits else [bool(bit) for bit in bits]
 
 
@@ -89,7 +89,9 @@ class MultiLabel(TaskKind):
             return None
         if task.label_format == "multi_hot" and (bits := _bits(listed_labels(cell))) and len(bits) != index.classes:
             raise BadCell(row, f"the label has {len(bits)} zeros and ones, but the task has {index.classes} labels")
-        classes = {index[label] for label in self.cell_labels(task, cell)}
+        labels = self.cell_labels(task, cell)
+        require_flat(labels, row)
+        classes = {index[label] for label in labels}
         return None if classes == {BLANK} else classes - {BLANK}
 
     def targets(self, task: "Task", cells: Sequence[Any], units: Sequence[int]) -> np.ndarray:

@@ -33,7 +33,10 @@ class MultipleChoice(SequenceKind, CategoricalKind):
         choices = column.sibling(str(task.text_pair))
         most = max((len(as_list(cell) or ()) for _, cell in choices.labelled()), default=0)
         if most < 2:
-            raise task.error(f"column {choices.name!r} must hold a list of two or more choices. Set `text_pair`.")
+            raise task.error(
+                f"column {choices.name!r} must hold a list of two or more choices. "
+                "Set `text_pair`, or `kind` if this is no multiple-choice task."
+            )
         if task.class_weights is not None:
             raise task.error("a choice's place is no class. Leave `class_weights` out.")
         return replace(task, labels=task.labels or [str(place) for place in range(most)])
@@ -96,6 +99,8 @@ def _place(cell: Any, row: int) -> int:
         return BLANK
     text = str(cell).strip().upper()
     value = ord(text) - ord("A") if len(text) == 1 and "A" <= text <= "Z" else number(text)
-    if value is None or value != int(value) or value < -1:
+    if value in (-1, BLANK):
+        return BLANK
+    if value is None or value != int(value) or value < 0:
         raise BadCell(row, f"the label {cell!r:.60} is neither a choice's place, counted from 0, nor its letter")
-    return BLANK if value == -1 else int(value)
+    return int(value)

@@ -134,13 +134,15 @@ def _windows(task: "Task", tokenizer: Any, inputs: list[list[Any]]) -> list[list
 
 
 def _answers(cell: Any, row: int) -> tuple[list[str], list[int]]:
-    """From `{"text": […], "answer_start": […]}`, also written as text, or from the answer's text alone."""
-    if isinstance(cell, str) and cell.lstrip().startswith("{"):
-        cell = parsed if isinstance(parsed := as_nested(cell), dict) else cell
-    if not isinstance(cell, dict):
+    """From `{"text": […], "answer_start": […]}` or a list of mappings, also as text, or from the answer alone."""
+    parsed = as_nested(cell)
+    if isinstance(parsed, list) and parsed and all(isinstance(answer, dict) for answer in parsed):
+        starts = [answer["answer_start"] for answer in parsed if "answer_start" in answer]
+        parsed = {"text": [answer.get("text") for answer in parsed], "answer_start": starts}
+    if not isinstance(parsed, dict):
         return [str(text) for text in (cell if isinstance(cell, list) else [cell])], []
     texts, places = (
-        value if isinstance(value, list) else [value] for value in (cell.get("text"), cell.get("answer_start", []))
+        value if isinstance(value, list) else [value] for value in (parsed.get("text"), parsed.get("answer_start", []))
     )
     if not all(isinstance(text, str) for text in texts) or not all(isinstance(place, int) for place in places):
         raise BadCell(row, "an answer needs `text`, and `answer_start` in characters")

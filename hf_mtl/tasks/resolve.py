@@ -19,7 +19,11 @@ if TYPE_CHECKING:
 
 def resolve_task(task: Task, dataset: "Dataset") -> Task:
     """A copy of the task with its kind, columns, labels and class weights settled. Raises `UserError`."""
-    task = infer_task(task, dataset)
+    return resolve_labels(infer_task(task, dataset), dataset)
+
+
+def resolve_labels(task: Task, dataset: "Dataset") -> Task:
+    """The second half of `resolve_task`, for a task that `infer_task` returned."""
     return task.spec.resolve(task, LabelColumn(dataset, str(task.label)))
 
 

@@ -13,7 +13,7 @@ from .base import BLANK, BadCell
 from .categorical import CategoricalKind
 from .cells import as_list, is_blank
 from .entities import marks_entities
-from .labels import LabelIndex, label_config
+from .labels import LabelIndex, label_config, require_flat
 
 if TYPE_CHECKING:
     from .task import Task
@@ -43,6 +43,7 @@ class TokenClassification(CategoricalKind):
         if is_blank(cell):
             return [None] * words
         tags = self.cell_labels(task, cell)
+        require_flat(tags, row)
         if len(tags) != words:
             raise BadCell(row, f"there are {words} words but {len(tags)} tags; give each word one tag")
         return tags

@@ -88,3 +88,12 @@ def test_a_total_row_and_a_column_without_texts():
     (total,) = problems(table(["a", "b", "Total:"], [1.5, 2, 3.5]))
     assert (total.rows, total.is_error) == ((2,), False)
     assert [problem.is_error for problem in problems(table(["", " "], [1.5, 2]))] == [True]
+
+
+@pytest.mark.parametrize("nested", [[[0, 1], [1, 2]], [{"name": "x"}, {"name": "y"}]])
+@pytest.mark.parametrize(
+    ("kind", "labels"), [("multi_label", ["x", "y"]), ("multi_label", [0, 1]), ("token_classification", ["x", "y"])]
+)
+def test_nested_labels_outside_training_are_an_error(kind, labels, nested):
+    found = problems(table(["a b", "c d"], [labels] * 2), Task("t", kind=kind), test=table(["e f"], [nested]))
+    assert [problem.rows for problem in found if problem.is_error and "nested value" in problem.message] == [(0,)]
