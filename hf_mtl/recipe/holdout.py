@@ -62,7 +62,7 @@ def _choose(
 ) -> np.ndarray:
     """A mask of the rows to hold out."""
     labelled = np.any([own.labelled for own in labels], axis=0)
-    share = min(DEFAULT_SHARE, DEFAULT_MOST_ROWS / labelled.sum()) if share is None else share
+    share = min(DEFAULT_SHARE, DEFAULT_MOST_ROWS / max(labelled.sum(), 1)) if share is None else share
     _, texts, copies = np.unique(_keys(tasks[0], dataset), return_inverse=True, return_counts=True)
     # Texts that occur once go first: a copy left in training would flatter the score.
     random = np.random.default_rng(seed)

@@ -120,7 +120,9 @@ class Recipe:
         if share is not None and not 0 <= share <= 0.5:
             raise UserError(f"`validation_share` cannot be {share:g}. Give a fraction from 0, for none, to 0.5.")
         lora = _typed("`peft_config`", settings.pop("peft_config", self.peft_config), dict[str, Any] | None)
-        return Recipe(model, self.tasks, self.sources, self.settings | settings, origin, share, lora)
+        return Recipe(
+            os.path.expanduser(model), self.tasks, self.sources, self.settings | settings, origin, share, lora
+        )
 
     def read_data(self, on_error: Callable[[UserError], None] | None = None) -> "dict[str, dict[str, Dataset]]":
         """Datasets by split and task. Tasks that name the same source get one object, and so share an encoder pass.

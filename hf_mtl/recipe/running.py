@@ -10,10 +10,12 @@ from datasets import Dataset
 
 from ..checks import Problem, Report, check_data, collecting, enforce, summarize
 from ..config import MultiTaskConfig
+from ..data.tokenizing import token_batches
 from ..errors import UserError
 from ..modeling.loading import saved_model
 from ..places import source_name
-from ..tasks import Task, infer_task, load_metrics, resolve_task
+from ..tasks import Task, infer_task, load_metrics, resolve_labels
+from ..tasks.sequence_kind import SequenceKind
 from ..trainer import MultiTaskTrainer
 from ..training.task_data import declared_tasks
 from .holdout import hold_out
@@ -43,7 +45,7 @@ class Prepared:
         return {name: len(rows) for name, rows in self.data["validation"].items() if name not in given}
 
     def build_trainer(self) -> MultiTaskTrainer:
-        return MultiTaskTrainer(
+        trainer = MultiTaskTrainer(
             model=self.model,
             tasks=self.tasks,
             args=self.config,
@@ -53,6 +55,12 @@ class Prepared:
             peft_config=self.peft_config,
             data_is_checked=True,
         )
+        for task in trainer.tasks:
+            # Some faults of these kinds show only in tokenising, which for test data would follow the training.
+            if isinstance(task.spec, SequenceKind) and task.name in self.data["test"]:
+                for _ in token_batches(self.data["test"][task.name], [task], trainer.processing_class):
+                    pass
+        return trainer
 
 
 def prepare(recipe: Recipe) -> Prepared:
@@ -95,7 +103,7 @@ def _resolve(task: Task, prepared: Prepared) -> None:
     with collecting(prepared.problems, source_name(dataset), "train"):
         inferred = infer_task(task, dataset)
         try:
-            resolved = resolve_task(inferred, dataset)
+            resolved = resolve_labels(inferred, dataset)
         except UserError:
             prepared.problems += check_data([inferred], {}, *(prepared.files[split] for split in SPLITS[1:]))
             raise

@@ -68,3 +68,17 @@ def test_drop_leaves_the_other_tasks_as_they_were(cli, saved_run, tmp_path):
     assert "already exists" in cli("drop", saved_run, "--task", "mood", "--output", saved_run, status=2).err
     assert "only task" in cli("drop", "less", "--task", "slots", "--output", "none", status=2).err
     assert not (tmp_path / "none").exists()
+
+
+@pytest.mark.parametrize("command", ["check", "train"])
+def test_a_fault_in_the_test_answers_is_found_before_training(cli, tmp_path, command):
+    train = layouts.write(tmp_path / "a.jsonl", layouts.rows("answers"))
+    test = layouts.write(tmp_path / "b.jsonl", [{"question": "who", "context": "a cat", "answers": "dog"}])
+    model = layouts.checkpoint(tmp_path, "bert")
+    error = cli(command, train, "--test", test, "--model_name_or_path", model, *QUICK, status=2).err
+    assert "b.jsonl, row 0" in error and not list(tmp_path.glob("runs/*/*.safetensors"))
+
+
+def test_choices_without_a_label_are_refused(cli, tmp_path):
+    file = layouts.write(tmp_path / "a.jsonl", [row | {"label": -1} for row in layouts.rows("choices")])
+    assert "no row has a label" in cli("check", file, status=2).err

@@ -140,3 +140,7 @@ def test_the_quick_start_is_small_and_the_same_by_either_name():
     data = linked.read_data()
     for task in data["train"]:
         assert " / ".join(f"{len(data[split][task]):,}" for split in ("train", "validation", "test")) in credits
+
+
+def test_the_model_may_lie_under_the_home_folder(load):
+    assert Path(load(TASKS + "model_name_or_path: ~/bert\n").model_name_or_path) == Path.home() / "bert"
