@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from .. import __version__
 from ..errors import UserError
 from . import audit, check, compare, drop, evaluate, export, group, predict, push, report, similarity, train
-from .recipes import add_recipe_arguments
 from .settings import accept_settings
 
 COMMANDS = {
@@ -25,6 +24,7 @@ COMMANDS = {
     "similarity": similarity,
     "report": report,
 }
+_TAKING_SETTINGS = (train, check, audit, compare, group, similarity)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, module in COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
-        if module.add_arguments is add_recipe_arguments or module in (audit, compare, group, similarity):
+        if module in _TAKING_SETTINGS:
             accept_settings(command, argv)
     args = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -4,8 +4,9 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..errors import UserError
 from .console import library_messages
-from .recipes import TASK_FLAGS
+from .recipes import add_task_arguments, given_task_fields
 from .settings import given_settings
 
 if TYPE_CHECKING:
@@ -19,9 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trusted", type=Path, metavar="FILE", help="rows whose labels you have checked")
     parser.add_argument("--output", type=Path, required=True, help="a .csv, .tsv or .jsonl file to write")
     parser.add_argument("--overwrite", action="store_true", help="replace the output file if it exists")
-    columns = parser.add_argument_group("how to read the file (inferred if left out)")
-    for name, meaning in TASK_FLAGS.items():
-        columns.add_argument(f"--{name}", metavar="NAME", help=meaning)
+    add_task_arguments(parser, "how to read the file (inferred if left out)")
     parser.add_argument_group(
         "settings",
         "--model_name_or_path and the fields of TrainingArguments, as you would give them to `train`. "
@@ -31,16 +30,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ..data.writing import check_output
-    from ..errors import UserError
     from ..recipe import Recipe
 
     inputs = [args.file, *filter(None, [args.trusted])]
     check_output(args.output, inputs)
     if args.output.exists() and not args.overwrite:
         raise UserError(f"{args.output} exists, and may hold your corrections. Name another, or pass --overwrite.")
-    fields = {name: getattr(args, name) for name in TASK_FLAGS if getattr(args, name) is not None}
-    recipe = Recipe.from_files([args.file], trusted=inputs[1:], **fields)
+    recipe = Recipe.from_files([args.file], trusted=inputs[1:], **given_task_fields(args))
     recipe = recipe.override(**given_settings(args) | {"output_dir": str(args.output.parent)})
+    if recipe.peft_config is not None:
+        raise UserError("The audit trains the whole model, and no adapter. Leave --peft_config out.")
     with library_messages():
         from ..analysis.audit import audit, summary_path
         from ..tasks import Task

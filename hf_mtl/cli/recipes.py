@@ -1,7 +1,7 @@
 """The arguments of the commands that take a recipe, or data files in its place."""
 
 import argparse
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..errors import UserError
 from .settings import given_settings
@@ -14,7 +14,7 @@ _FILE_FLAGS = {
     "test": "data to score once, at the end",
     "trusted": "a few checked rows of a task whose training labels are noisy",
 }
-TASK_FLAGS = {
+_TASK_FLAGS = {
     "text": "the column of texts or words",
     "text_pair": "the column of second texts",
     "label": "the column of labels",
@@ -38,9 +38,7 @@ def add_recipe_arguments(parser: argparse.ArgumentParser, *, required: bool = Tr
     files = parser.add_argument_group("with data files: other splits, one file per training file, in order")
     for name, meaning in _FILE_FLAGS.items():
         files.add_argument(f"--{name}", nargs="+", action="extend", metavar="FILE", help=meaning)
-    columns = parser.add_argument_group("with data files: how to read them (inferred if left out)")
-    for name, meaning in TASK_FLAGS.items():
-        columns.add_argument(f"--{name}", metavar="NAME", help=meaning)
+    add_task_arguments(parser, "with data files: how to read them (inferred if left out)")
     parser.add_argument_group(
         "settings",
         "--model_name_or_path, --validation_share and every field of MultiTaskConfig and TrainingArguments "
@@ -50,6 +48,16 @@ def add_recipe_arguments(parser: argparse.ArgumentParser, *, required: bool = Tr
     )
 
 
+def add_task_arguments(parser: argparse.ArgumentParser, title: str) -> None:
+    columns = parser.add_argument_group(title)
+    for name, meaning in _TASK_FLAGS.items():
+        columns.add_argument(f"--{name}", metavar="NAME", help=meaning)
+
+
+def given_task_fields(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in _TASK_FLAGS if getattr(args, name) is not None}
+
+
 def given_recipe(args: argparse.Namespace) -> "Recipe":
     return _recipe(args).override(**given_settings(args))
 
@@ -57,7 +65,7 @@ def given_recipe(args: argparse.Namespace) -> "Recipe":
 def _recipe(args: argparse.Namespace) -> "Recipe":
     from ..recipe import Recipe
 
-    options = {name: getattr(args, name) for name in (*_FILE_FLAGS, *TASK_FLAGS) if getattr(args, name) is not None}
+    options = {name: getattr(args, name) for name in _FILE_FLAGS if getattr(args, name)} | given_task_fields(args)
     if not any(name == "quickstart" or name.lower().endswith((".yaml", ".yml")) for name in args.inputs):
         if args.data_dir:
             raise UserError("--data_dir replaces a recipe's data. With data files, leave it out.")

@@ -35,3 +35,8 @@ def test_flags_cannot_be_abbreviated(cli):
     with pytest.raises(SystemExit) as stop:
         cli("export", "run", "--out", "folder")
     assert stop.value.code == 2
+
+
+def test_audit_refuses_an_adapter(cli, project):
+    words = ("audit", project / "mood-train.csv", "--output", "out.csv", "--peft_config", "{r: 4}")
+    assert "Leave --peft_config out" in cli(*words, status=2).err
