@@ -16,6 +16,7 @@ import hf_mtl
 from hf_mtl.data.tokenizing import tokenize
 
 from . import measuring, tables
+from .device import DEVICE, by_device
 from .one_head import multi_task_trainer, task_rows
 from .one_head_peers import OneHeadWorkload
 from .settings import Settings
@@ -26,6 +27,7 @@ from .workload import TaskRows
 
 _BATCH_SIZES = (16, 32, 64, 128)
 _WARMUP_ROWS = 32
+_PIPELINE_TARGET = by_device(cpu=4, gpu=6)
 
 
 @dataclass
@@ -45,7 +47,7 @@ class Saved:
         return self.task.rows[:]["text"]
 
     def arguments(self) -> dict[str, Any]:
-        return self.workload.arguments(str(self.folder / "unused"))
+        return self.workload.arguments(str(self.folder / "unused")) | {"bf16": False}  # as the pipelines
 
     def write(self) -> None:
         """The heads stay untrained, which changes no time."""
@@ -56,7 +58,7 @@ class Saved:
 
     def pipeline(self, ours: bool) -> Callable[[Any], Any]:
         if ours:
-            return hf_mtl.pipeline(self.folder / "run", device="cpu")
+            return hf_mtl.pipeline(self.folder / "run", device=DEVICE)
         return StockPipelines(self.folder / "exports", self.stock_batch_size)
 
     def trainer(self, ours: bool, rows: Dataset, *, training: bool = False) -> Trainer:
@@ -126,7 +128,7 @@ def _predict(saved: Saved, ours: bool) -> Timing:
         source, output = str(saved.folder / "texts.csv"), f"{folder}/answers.csv"
         if ours:
             run = str(saved.folder / "run")
-            return time_command([*HF_MTL, "predict", run, source, "--output", output, "--device", "cpu"])
+            return time_command([*HF_MTL, "predict", run, source, "--output", output, "--device", DEVICE])
         script = [sys.executable, "-m", StockPipelines.__module__]
         return time_command([*script, str(saved.folder / "exports"), source, output, str(saved.stock_batch_size)])
 
@@ -148,8 +150,8 @@ def section(settings: Settings) -> Iterator[str]:
     tasks = [task_rows(name, count) for name in ("sst2", "cola", "trec", "snips")]
     workload = OneHeadWorkload(settings.encoder, tasks, 1, settings.batch_size, settings.max_length, "classification")
     jobs = (
-        ("`pipeline`, four tasks, one text", "four stock pipelines", _one_text, 4),
-        (f"`pipeline`, four tasks, {count:,} texts", "four stock pipelines", _many_texts, 4),
+        ("`pipeline`, four tasks, one text", "four stock pipelines", _one_text, _PIPELINE_TARGET),
+        (f"`pipeline`, four tasks, {count:,} texts", "four stock pipelines", _many_texts, _PIPELINE_TARGET),
         (f"`trainer.evaluate`, one task, {count:,} rows", "`Trainer.evaluate`", _evaluate, 1),
         (f"`hf-mtl predict`, four tasks, {count:,} rows, with imports", "a stock script", _predict, 1),
         (f"tokenising {len(many):,} rows", "`datasets.map`", partial(_tokenise, many), 1),

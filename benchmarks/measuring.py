@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 import psutil
 import torch
 
+from .device import ON_CPU
+
 Result = TypeVar("Result")
 
 
@@ -26,7 +28,9 @@ def in_fresh_process(function: Callable[..., Result], *arguments: Any, preload: 
 
 
 def peak_bytes() -> int:
-    """The largest resident size that this process has had."""
+    """The largest resident size that this process has had, or on a GPU the most that its tensors took there."""
+    if not ON_CPU:
+        return torch.cuda.max_memory_allocated()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
@@ -38,5 +42,6 @@ def machine() -> str:
         f"threads: {torch.get_num_threads()}",
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
     ]
+    hardware += [] if ON_CPU else [torch.cuda.get_device_name()]
     packages = [f"{name} {version(name)}" for name in ("hf_mtl", "torch", "transformers", "torchjd")]
     return f"{', '.join(hardware)}; Python {platform.python_version()}, {', '.join(packages)}"

@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoTokenizer, Trainer, TrainingArguments
 
+from .device import DEVICE
 from .peers import Looping, Tokens
 from .workload import TaskRows, Workload
 
@@ -62,12 +63,16 @@ def encoded(workload: OneHeadWorkload, task: TaskRows, tokenizer: Any) -> list[d
 
 
 class _SummedLosses(nn.Module):
-    def __init__(self, stock: nn.Module) -> None:
+    def __init__(self, stock: nn.Module, *, bf16: bool) -> None:
         super().__init__()
-        self.stock = stock
+        self.stock, self.bf16 = stock, bf16
+
+    def output(self, batch: Tokens) -> Any:
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=self.bf16):  # `Trainer` does this for `forward` alone
+            return self.stock(**batch)
 
     def task_loss(self, task: int, batches: list[Tokens]) -> Tensor:
-        return self.stock(**batches[task]).loss
+        return self.output(batches[task]).loss
 
     def forward(self, batches: list[Tokens]) -> dict[str, Tensor]:
         return {"loss": torch.stack([self.task_loss(task, batches) for task in range(len(batches))]).sum()}
@@ -85,7 +90,7 @@ class Stock(Trainer):
         model = auto_model.from_pretrained(workload.model, dtype=torch.float32, use_cache=False, **options)
         lora, pad = workload.lora(), collator(tokenizer)
         super().__init__(
-            _SummedLosses(get_peft_model(model, lora) if lora else model),
+            _SummedLosses(get_peft_model(model, lora) if lora else model, bf16=workload.bf16),
             TrainingArguments(**arguments, remove_unused_columns=False),
             lambda items: {"batches": [dict(pad(list(rows))) for rows in zip(*items, strict=True)]},
             list(zip(*(encoded(workload, task, tokenizer) for task in workload.tasks), strict=True)),
@@ -102,11 +107,12 @@ class DoubleBackward(Stock):
 
     def training_step(self, model: _SummedLosses, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         model.train()
+        inputs = self._prepare_inputs(inputs)
         direction = torch.autograd.grad(model.task_loss(1, **inputs), self.shared)
         noisy = dict(inputs["batches"][0])
         labels = noisy.pop("labels")
         with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no second derivative
-            logits = model.stock(**noisy).logits
+            logits = model.output(noisy).logits.float()
         losses = functional.cross_entropy(logits[labels != _IGNORED], labels[labels != _IGNORED], reduction="none")
         weights = torch.ones_like(losses, requires_grad=True)
         gradient = torch.autograd.grad(losses, self.shared, weights, create_graph=True)

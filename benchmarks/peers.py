@@ -17,6 +17,7 @@ from torchjd import autojac
 from torchjd.aggregation import DualProj
 from transformers import AutoModel, AutoTokenizer, Trainer, TrainingArguments
 
+from .device import DEVICE
 from .workload import Workload
 
 Tokens = dict[str, Tensor]
@@ -35,7 +36,7 @@ class SharedEncoder(nn.Module):
         self.heads = nn.ModuleList(nn.Linear(config.hidden_size, count) for count in outputs)
 
     def encode(self, tokens: Tokens) -> Tensor:
-        with torch.autocast("cpu", enabled=self.bf16):  # `Trainer` does this for `forward` alone
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=self.bf16):  # `Trainer` does this for `forward` alone
             output = self.backbone(**tokens)
         return output.get("pooler_output", output.last_hidden_state[:, 0]).float()
 
@@ -106,19 +107,19 @@ class Looping(Trainer):
     def __init__(self, workload: Workload, arguments: dict[str, Any]) -> None:
         super().__init__(workload, arguments)
         self.sizes = [parameter.numel() for parameter in self.shared]
-        self.gradients = torch.empty(len(workload.tasks), sum(self.sizes))
+        self.gradients = torch.empty(len(workload.tasks), sum(self.sizes), device=DEVICE)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         model.train()
-        total = torch.zeros(())
+        total, inputs = torch.zeros((), device=DEVICE), self._prepare_inputs(inputs)
         for task, gradient in enumerate(self.gradients):
             self._point_gradients_at(gradient.zero_())
             loss = model.task_loss(task, **inputs)
             loss.backward()
             total += loss.detach()
         primary, auxiliaries = self.gradients[0], self.gradients[1:]
-        multiples = projection_multiples((self.gradients @ self.gradients.T).double().numpy())
-        self._point_gradients_at(primary.addmv_(auxiliaries.T, torch.from_numpy(multiples).float()))
+        multiples = projection_multiples((self.gradients @ self.gradients.T).cpu().double().numpy())
+        self._point_gradients_at(primary.addmv_(auxiliaries.T, torch.from_numpy(multiples).to(primary)))
         return total
 
     def _point_gradients_at(self, flat: Tensor) -> None:
@@ -148,11 +149,12 @@ class TorchJD(Stock):
         self, workload: Workload, arguments: dict[str, Any], *, chunk_size: int | None = 1, concatenated: bool = False
     ) -> None:
         super().__init__(workload, arguments, concatenated=concatenated)
-        self.aggregator = DualProj(pref_vector=torch.eye(len(workload.tasks))[0])
+        self.aggregator = DualProj(pref_vector=torch.eye(len(workload.tasks), device=DEVICE)[0])
         self.chunk_size = chunk_size
 
     def training_step(self, model: SharedEncoder, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         model.train()
+        inputs = self._prepare_inputs(inputs)
         features = [model.encode(tokens) for tokens in inputs["batches"]]
         losses = model.losses(features, inputs["targets"])
         heads = [list(head.parameters()) for head in model.heads]

@@ -1,4 +1,4 @@
-"""How close a step comes to the processor's best rate for float32 matrix products."""
+"""How close a step comes to the device's best rate for matrix products."""
 
 import math
 import tempfile
@@ -13,6 +13,7 @@ from transformers import PrinterCallback, TrainerCallback
 
 from . import tables
 from .contenders import build
+from .device import DEVICE, ON_CPU, by_device, now
 from .settings import Settings
 from .timing import compare, isolated
 from .workload import Workload, real_tasks
@@ -61,12 +62,15 @@ def step_operations(name: str, workload: Workload) -> list[int]:
 def best_rates(shapes: tuple[tuple[int, int, int], ...]) -> dict[str, float]:
     """Operations a second of each library, at its best shape."""
     products = {"MKL" if torch.backends.mkl.is_available() else "BLAS": torch.nn.functional.linear}
-    if torch.backends.mkldnn.is_available():
+    if not ON_CPU:
+        products = {"cuBLAS": torch.nn.functional.linear}
+    elif torch.backends.mkldnn.is_available():
         products["oneDNN"] = lambda *factors: torch.ops.mkldnn._linear_pointwise(*factors, None, "none", [], "")
 
     def rate(product: Any, rows: int, inputs: int, outputs: int) -> float:
-        once = partial(product, torch.randn(rows, inputs), torch.randn(outputs, inputs))
-        return 2 * rows * inputs * outputs / min(timeit.repeat(once, number=1, repeat=8))
+        dtype = by_device(cpu=torch.float32, gpu=torch.bfloat16)
+        once = partial(product, *(torch.randn(size, inputs, dtype=dtype, device=DEVICE) for size in (rows, outputs)))
+        return 2 * rows * inputs * outputs / min(timeit.repeat(once, timer=now, number=1, repeat=8))
 
     return {name: max(rate(product, *shape) for shape in shapes) for name, product in products.items()}
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from transformers import AutoConfig, AutoModel, BertTokenizer
 
+from .device import ON_CPU, by_device
 from .timing import Schedule
 
 
@@ -13,13 +14,13 @@ from .timing import Schedule
 class Settings:
     rounds: int = 1
     smoke: bool = False
-    encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
+    encoder: str = by_device(cpu="sentence-transformers/all-MiniLM-L6-v2", gpu="google-bert/bert-base-uncased")
     tiny_encoder: str = "google/bert_uncased_L-2_H-128_A-2"
     decoder: str = "distilbert/distilgpt2"
     encoder_decoder: str = "google-t5/t5-small"
     batch_size: int = 16
     max_length: int = 128
-    bf16: bool = False
+    bf16: bool = not ON_CPU
 
     def schedule(self, warmup: int, timed: int, seconds: float = Schedule.seconds) -> Schedule:
         return Schedule(1, 1) if self.smoke else Schedule(warmup, timed, seconds)

@@ -9,6 +9,7 @@ import numpy as np
 from transformers import AutoTokenizer
 
 from . import tables
+from .device import by_device
 from .one_head import build, task_rows
 from .one_head_peers import OneHeadWorkload
 from .settings import Settings
@@ -17,6 +18,7 @@ from .workload import TaskRows
 
 _SORTED_BATCHES = 50  # as many as `group_by_length` sorts together in a run of ordinary length
 _GROUPED = "stock, grouped"
+_TARGETS = {"sum": dict.fromkeys(("stock", _GROUPED), by_device(cpu=1.3, gpu=1.5))}
 
 
 def row_orders(lengths: Sequence[int], batch_size: int, schedule: Schedule) -> tuple[np.ndarray, np.ndarray]:
@@ -44,7 +46,7 @@ def _one_task(settings: Settings, title: str, model: str, kind: str, pool: TaskR
     whole = replace(schedule, seconds=math.inf)  # only all timed steps together are the same rows
     jobs = {name: partial(time_training, build, name, shuffled, whole) for name in ("sum", "stock")}
     jobs[_GROUPED] = partial(time_training, build, "stock", grouped, whole)
-    table = tables.training_table(take_turns(jobs, settings.rounds), {"sum": {"stock": 1.3, _GROUPED: 1.3}}, 1)
+    table = tables.training_table(take_turns(jobs, settings.rounds), _TARGETS, 1)
     return f"{tables.heading(f'One task, {title}', shuffled, schedule)}\n\n{table}"
 
 

@@ -13,16 +13,17 @@ from dataclasses import replace
 
 from . import measuring, tables
 from .contenders import build
+from .device import by_device
 from .peers import PEERS
 from .settings import Settings
 from .timing import Schedule, Timing, compare
 from .workload import MIXES, Workload, real_tasks
 
 _METHODS = ("projection", "metabalance", "mgda")
-_TARGETS = {  # of those methods, by the number of tasks
-    4: {"torchjd": 4, "loop": 2, "stock": 1.5, "sum": 0.9},
-    8: {"torchjd": 7, "loop": 2, "stock": 1.5, "sum": 0.9},
-}
+_TARGETS = by_device(  # of those methods, by the number of tasks
+    cpu={tasks: {"torchjd": torchjd, "loop": 2, "stock": 1.5, "sum": 0.9} for tasks, torchjd in ((4, 4), (8, 7))},
+    gpu={tasks: {"torchjd": torchjd, "loop": 3, "stock": 2, "sum": 0.8} for tasks, torchjd in ((4, 5), (8, 8))},
+)
 _SLOW = [name for name in PEERS if name.startswith("torchjd")]
 
 

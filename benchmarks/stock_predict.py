@@ -8,13 +8,15 @@ from typing import Any
 import pandas as pd
 from transformers import pipeline
 
+from .device import DEVICE
+
 
 class StockPipelines:
     """One stock pipeline for each exported task, on texts that are sorted by their number of tokens."""
 
     def __init__(self, exports: Path, batch_size: int) -> None:
         self.pipelines = {
-            folder.name: pipeline("text-classification", str(folder), device="cpu", truncation=True)
+            folder.name: pipeline("text-classification", str(folder), device=DEVICE, truncation=True)
             for folder in sorted(exports.iterdir())
         }
         self.batch_size = batch_size

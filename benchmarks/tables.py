@@ -9,7 +9,7 @@ from .workload import Workload
 Targets = Mapping[str, Mapping[str, float | None]]
 
 LEGEND = (
-    "A ratio says how many times as fast hf_mtl is, over the steps that both contenders ran. Its CPU target follows, "
+    "A ratio says how many times as fast hf_mtl is, over the steps that both contenders ran. Its target follows, "
     "and a miss is bold. A slow contender runs fewer steps, so its ms/step is over other rows, and it has no time for "
     "`train()`, which otherwise includes starting and warming up. Peaks are those of a process for each contender. "
     "The bound is the stock Trainer's peak plus one gradient for each task."

@@ -13,6 +13,7 @@ import transformers
 from transformers import PrinterCallback, Trainer, TrainerCallback
 
 from . import measuring
+from .device import now
 from .workload import Workload
 
 Result = TypeVar("Result")
@@ -80,10 +81,10 @@ class _Clock(TrainerCallback):
         self.seconds: list[float] = []
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.reading = time.perf_counter()
+        self.reading = now()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        earlier, self.reading = self.reading, time.perf_counter()
+        earlier, self.reading = self.reading, now()
         self.seconds.append(self.reading - earlier)
         timed = self.seconds[self.schedule.warmup :]
         control.should_training_stop |= len(timed) >= 2 and sum(timed) >= self.schedule.seconds

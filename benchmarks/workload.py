@@ -7,6 +7,7 @@ import numpy as np
 from datasets import Dataset
 
 from . import shared_data
+from .device import ON_CPU
 
 MIXES = {
     "mixed": ("rte", "sst2", "mrpc", "cola", "stsb", "trec", "sick", "agnews_crowd"),
@@ -31,7 +32,7 @@ class Workload:
     steps: int
     batch_size: int
     max_length: int
-    bf16: bool = field(default=False, kw_only=True)
+    bf16: bool = field(default=not ON_CPU, kw_only=True)
 
     def arguments(self, output_dir: str) -> dict[str, Any]:
         return {
@@ -40,7 +41,7 @@ class Workload:
             "per_device_train_batch_size": self.batch_size,
             "train_sampling_strategy": "sequential",
             "optim": "adamw_torch_fused",
-            "use_cpu": True,
+            "use_cpu": ON_CPU,
             "bf16": self.bf16,
             "save_strategy": "no",
             "logging_strategy": "no",
