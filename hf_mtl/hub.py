@@ -14,15 +14,15 @@ from huggingface_hub.utils import filter_repo_objects, validate_repo_id
 
 from .errors import UserError
 from .reporting.card import CARD, RECORD, addressed, is_generated
+from .run_folder import HEADS, MANIFEST
 
 logger = logging.getLogger("hf_mtl")
 
-_MANIFEST = "hf_mtl.json"
 _ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
 _RUN_FILES = (
-    *(CARD, RECORD, _MANIFEST, "config.json", "generation_config.json"),
+    *(CARD, RECORD, MANIFEST, "config.json", "generation_config.json"),
     *("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"),
-    *("heads.safetensors", *(f"adapter/{name}" for name in _ADAPTER)),
+    *(HEADS, *(f"adapter/{name}" for name in _ADAPTER)),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.txt", "vocab.json", "merges.txt", "bpe.codes", "target_vocab.json", "source.spm", "target.spm"),
     *("tokenizer.model", "spiece.model", "spm.model", "sentencepiece.model", "sentencepiece.bpe.model"),
@@ -61,7 +61,7 @@ def is_remote(source: object) -> bool:
 def holds_run(repo_id: str, **options: Any) -> bool:
     """Whether the repository has heads, and is not merely a backbone. `options` are `hf_hub_download`'s."""
     try:
-        HfApi().hf_hub_download(repo_id, _MANIFEST, **options)
+        HfApi().hf_hub_download(repo_id, MANIFEST, **options)
     except (EntryNotFoundError, HfHubHTTPError):  # if it cannot be reached, loading the backbone says so
         return False
     return True
@@ -78,8 +78,8 @@ def local_folder(source: str | os.PathLike[str], **options: Any) -> Path:
             f"{source} is no folder, and cannot be fetched from the Hub ({_reason(error)}). Check the id and the "
             "revision. For a private model, log in with `hf auth login` or give a token."
         ) from error
-    if not (folder / _MANIFEST).is_file():
-        raise UserError(f"{source} holds no hf_mtl model (no {_MANIFEST}). Load it with transformers.")
+    if not (folder / MANIFEST).is_file():
+        raise UserError(f"{source} holds no hf_mtl model (no {MANIFEST}). Load it with transformers.")
     for key, value in json.loads((folder / "config.json").read_bytes()).items():
         if "implementation" in key and "/" in str(value):  # transformers would fetch and run that kernel
             raise UserError(f"{source} names remote code in config.json ({key}). Download it, and remove that key.")
@@ -160,7 +160,7 @@ def upload(
 
 def _public(path: Path) -> Path | bytes:
     """The file, without the paths that libraries note in their settings, and without metrics, which may be scripts."""
-    if path.name == _MANIFEST:
+    if path.name == MANIFEST:
         settings = json.loads(path.read_bytes())
         settings["tasks"] = [task | {"metric": None} for task in settings["tasks"]]
     elif path.name.endswith("config.json"):

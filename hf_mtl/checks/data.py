@@ -13,6 +13,7 @@ from ..places import rows_in, source_name
 from ..tasks import Task, input_columns
 from ..tasks.cells import number
 from ..tasks.columns import require_column
+from ..tasks.scan import LabelColumn
 from .problems import Problem, collecting
 from .scan import MAX_BAD_CELLS, Inputs, Labels
 
@@ -89,6 +90,8 @@ class _Split:
             return
         targets, faults = self.labels.encode(self.inputs)
         yield from self._faults(faults)
+        if not faults and self.name != "train":  # whose labels the task was resolved from
+            yield from self._ambiguities()
         if len(empty := np.flatnonzero(self.empty & self.labels.labelled)):
             advice = "there is a label but no text. Fill in the text, or delete the row."
             yield self._problem(advice, empty, is_error=len(empty) == self.labels.labelled.sum())
@@ -107,6 +110,13 @@ class _Split:
         if rest := rows[_LISTED:]:
             later = " Later rows were not checked." if len(rows) == MAX_BAD_CELLS else ""
             yield self._of_task(f"these labels cannot be read either.{later}", rest, is_error=True)
+
+    def _ambiguities(self) -> list[Problem]:
+        found: list[Problem] = []
+        column = LabelColumn(self.dataset, require_column(self.task, "label", self.dataset.column_names))
+        with collecting(found, self.where, self.name):
+            self.task.spec.check_column(self.task, column)
+        return found
 
     def _unknown_labels(self) -> Iterator[Problem]:
         index = self.labels.index

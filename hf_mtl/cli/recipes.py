@@ -33,7 +33,9 @@ def add_recipe_arguments(parser: argparse.ArgumentParser, *, required: bool = Tr
         help="a YAML recipe, `quickstart`, or data files, each of which is a task",
     )
     parser.add_argument(
-        "--data_dir", metavar="DIR", help="with a recipe: read DIR/<task>/train.csv and the like in place of its data"
+        *_spellings("data_dir"),
+        metavar="DIR",
+        help="with a recipe: read DIR/<task>/train.csv and the like in place of its data",
     )
     files = parser.add_argument_group("with data files: other splits, one file per training file, in order")
     for name, meaning in _FILE_FLAGS.items():
@@ -51,7 +53,11 @@ def add_recipe_arguments(parser: argparse.ArgumentParser, *, required: bool = Tr
 def add_task_arguments(parser: argparse.ArgumentParser, title: str) -> None:
     columns = parser.add_argument_group(title)
     for name, meaning in _TASK_FLAGS.items():
-        columns.add_argument(f"--{name}", metavar="NAME", help=meaning)
+        columns.add_argument(*_spellings(name), metavar="NAME", help=meaning)
+
+
+def _spellings(name: str) -> list[str]:
+    return list(dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]))
 
 
 def given_task_fields(args: argparse.Namespace) -> dict[str, Any]:

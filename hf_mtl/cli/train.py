@@ -22,18 +22,15 @@ def run(args: argparse.Namespace) -> None:
 
 def score_table(tasks: Sequence[str], metrics: Mapping[str, float]) -> str:
     """One line per task, with its test scores, or failing those its validation scores."""
+    from ..reporting.logs import by_task
+
     width = max(map(len, ["task", *tasks]))
     lines = [f"\n{'task':{width}}  {'data':10}  scores"]
     for task in tasks:
-        test, validation = (_scores(task, tasks, prefix, metrics) for prefix in ("test", "eval"))
+        test, validation = (
+            "  ".join(f"{name} {value:.4f}" for name, value in by_task(metrics, tasks, prefix).get(task, {}).items())
+            for prefix in ("test_", "eval_")
+        )
         split = "test" if test else "validation" if validation else "none"
         lines.append(f"{task:{width}}  {split:10}  {test or validation or 'give validation or test data for scores'}")
     return "\n".join(lines)
-
-
-def _scores(task: str, tasks: Sequence[str], prefix: str, metrics: Mapping[str, float]) -> str:
-    own = f"{prefix}_{task}_"
-    # The keys of a task `topic_fine` also begin like those of `topic`.
-    others = tuple(f"{prefix}_{other}_" for other in tasks if other.startswith(f"{task}_"))
-    scores = {key.removeprefix(own): value for key, value in metrics.items() if key.startswith(own)}
-    return "  ".join(f"{name} {value:.4f}" for name, value in scores.items() if not (own + name).startswith(others))

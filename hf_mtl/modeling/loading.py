@@ -12,12 +12,12 @@ from transformers import AutoModel, AutoTokenizer, PreTrainedModel, PreTrainedTo
 
 from .. import hub
 from ..errors import UserError
+from ..run_folder import MANIFEST
 from ..tasks import Task, TaskKind
 from .adapters import add_adapter
 from .families import first_position
 from .heads import Head, backbone_of, stock_model
 from .model import MultiTaskModel
-from .storage import MANIFEST
 
 logger = logging.getLogger("hf_mtl")
 
@@ -47,7 +47,7 @@ def assemble(
             )
     elif isinstance(model, str | PathLike):
         # Half-precision checkpoints would otherwise be trained in half precision, where small updates round away.
-        backbone = _load(AutoModel, model, {"dtype": torch.float32, "use_safetensors": True, **init_kwargs})
+        backbone = _load_model(AutoModel, model, torch.float32, init_kwargs)
     else:
         raise UserError(
             f"model is a {type(model).__name__}. Give a model id, a folder or a transformers model, and ask for LoRA "
@@ -87,7 +87,7 @@ def _pretrained_head(model: Any, backbone: PreTrainedModel, task: Task, init_kwa
         return Head(model, backbone)
     if not backbone.name_or_path:
         return None
-    return Head(_load(auto_model, backbone.name_or_path, {"dtype": backbone.dtype, **init_kwargs}), backbone).to(
+    return Head(_load_model(auto_model, backbone.name_or_path, backbone.dtype, init_kwargs), backbone).to(
         backbone.device
     )
 
@@ -112,6 +112,10 @@ def _load(auto_class: Any, source: str | PathLike[str], options: Mapping[str, An
             "model and its tokenizer, and check model_init_kwargs. Pickled weights (.bin) can run code: if you trust "
             "them, set use_safetensors to false there."
         ) from error
+
+
+def _load_model(auto_class: Any, source: str | PathLike[str], dtype: torch.dtype, options: Mapping[str, Any]) -> Any:
+    return _load(auto_class, source, {"dtype": dtype, "use_safetensors": True, "use_kernels": False, **options})
 
 
 def _load_tokenizer(source: str, tasks: Sequence[Task], init_kwargs: Mapping[str, Any]) -> PreTrainedTokenizerBase:

@@ -15,6 +15,7 @@ from transformers import AutoModel, AutoTokenizer, GenerationConfig, PreTrainedM
 
 from .. import __version__
 from ..errors import UserError
+from ..run_folder import HEADS, MANIFEST
 from ..tasks import Task, TaskKind
 from ..whole_files import write_whole
 from . import adapters
@@ -23,8 +24,6 @@ if TYPE_CHECKING:
     from .model import MultiTaskModel
 
 FORMAT_VERSION = 1
-MANIFEST = "hf_mtl.json"
-HEADS = "heads.safetensors"
 
 
 def write(folder: Path, model: "MultiTaskModel", state: Mapping[str, Tensor]) -> None:
@@ -66,7 +65,7 @@ def read(folder: Path, kinds: Sequence[TaskKind]) -> tuple[PreTrainedModel, list
 
 
 def read_backbone(folder: Path) -> PreTrainedModel:
-    backbone = AutoModel.from_pretrained(folder, use_safetensors=True, trust_remote_code=False)
+    backbone = AutoModel.from_pretrained(folder, use_safetensors=True, trust_remote_code=False, use_kernels=False)
     if json.loads((folder / MANIFEST).read_bytes())["has_adapter"]:
         adapters.read_adapter(folder, backbone)
     return backbone

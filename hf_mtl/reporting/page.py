@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader
 
 from ..data.writing import check_folder
 from ..errors import UserError
-from ..training.run_folder import complete_checkpoints
+from ..run_folder import MANIFEST, complete_checkpoints
 from ..whole_files import write_whole
 from .sections import Section, audit_sections, comparison_sections, grouping_sections, run_sections
 
@@ -54,7 +54,7 @@ def _sections(folder: Path) -> Iterator[Section]:
         yield from grouping_sections(grouping)
     saved = folder if (folder / _STATE).exists() else [folder, *complete_checkpoints(folder)][-1]
     if state := _read(saved / _STATE):
-        files = ("all_results.json", "training_args.json", "hf_mtl.json")
+        files = ("all_results.json", "training_args.json", MANIFEST)
         yield from run_sections(state, *(_read(saved / name) for name in files))
     for path in sorted(folder.glob(f"?*{_AUDIT}")):
         if "confusions" in (summary := _read(path)):

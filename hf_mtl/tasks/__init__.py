@@ -4,7 +4,6 @@ from .base import BLANK, BadCell, TaskKind
 from .cells import words
 from .columns import input_columns, label_cells, label_column
 from .kinds import KINDS
-from .labels import unknown_labels
 from .resolve import describe, infer_task, resolve_labels, resolve_task
 from .scoring import headline, load_metrics, score
 from .task import Task, check_names, task_name
@@ -27,6 +26,5 @@ __all__ = [
     "resolve_task",
     "score",
     "task_name",
-    "unknown_labels",
     "words",
 ]

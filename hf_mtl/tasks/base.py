@@ -58,6 +58,9 @@ class TaskKind:
         """What is kept of a batch's logits for scoring and decoding."""
         return logits
 
+    def check_column(self, task: "Task", column: "LabelColumn") -> None:
+        """Raise `UserError` if a split's labels, each of which can be read, are ambiguous together."""
+
     def resolve(self, task: "Task", column: "LabelColumn") -> "Task":
         """Check the training labels, and return the task with `labels` and `class_weights` filled in."""
         return task

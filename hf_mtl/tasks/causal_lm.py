@@ -40,9 +40,6 @@ class CausalLM(LanguageKind):
             raise task.error("plain text has no answer to compare a generated one with. Leave `metric` out.")
         return task
 
-    def generates(self, task: "Task") -> bool:
-        return task.metric not in (None, "perplexity")
-
     def encode(self, task: "Task", tokenizer: Any, inputs: list[list[Any]], cells: list[Any] | None) -> list[Example]:
         assert task.max_length is not None
         end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]

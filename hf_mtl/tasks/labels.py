@@ -51,17 +51,6 @@ def _spellings(names: tuple[str, ...], indices: bool) -> tuple[dict[str, int], d
     return {name: index for index, name in enumerate(names)}, by_key
 
 
-def unknown_labels(task: "Task", cells: Sequence[Any]) -> dict[str, int]:
-    """The labels that the task does not know, each with the index of the first cell that holds it."""
-    index = LabelIndex(task)
-    found: dict[str, int] = {}
-    for row, cell in enumerate(cells):
-        for label in task.spec.cell_labels(task, cell):
-            if index.is_unknown(label):
-                found.setdefault(index.names[index[label]], row)
-    return found
-
-
 def require_flat(labels: Sequence[Any], row: int) -> None:
     if not {list, dict}.isdisjoint(map(type, labels)):
         raise BadCell(row, "the label is a nested value; give a flat list of names or numbers")

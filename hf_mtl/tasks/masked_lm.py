@@ -21,6 +21,9 @@ class MaskedLM(LanguageKind):
     def unfit_for(self, config: Any) -> str | None:
         return "it is no encoder" if config.is_encoder_decoder else super().unfit_for(config)
 
+    def generates(self, task: "Task") -> bool:
+        return False
+
     def encode(self, task: "Task", tokenizer: Any, inputs: list[list[Any]], cells: list[Any] | None) -> list[Example]:
         if tokenizer.mask_token_id is None:
             raise task.error("the tokenizer has no mask token. Choose a backbone that was trained on masked text.")

@@ -53,10 +53,10 @@ class Regression(TaskKind):
                 values.add(value)
         if len(values) < 2:
             raise task.error(f"column {column.name!r} has only one value. Set `label` to the right column.")
-        self._refuse_thousands(task, column)
+        self.check_column(task, column)
         return task
 
-    def _refuse_thousands(self, task: "Task", column: LabelColumn) -> None:
+    def check_column(self, task: "Task", column: LabelColumn) -> None:
         """A cell such as 2,125 is a fraction only beside the likes of 3,5, and there 2.125 is in doubt."""
         doubtful: dict[str, str] = {}
         decimal_comma = False

@@ -21,7 +21,7 @@ class Seq2Seq(LanguageKind):
     auto_model = AutoModelForSeq2SeqLM
 
     def generates(self, task: "Task") -> bool:
-        return task.metric != "perplexity"
+        return task.metric is None or super().generates(task)
 
     def encode(self, task: "Task", tokenizer: Any, inputs: list[list[Any]], cells: list[Any] | None) -> list[Example]:
         limit = {"truncation": True, "max_length": task.max_length}

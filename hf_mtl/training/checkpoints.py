@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.trainer_utils import TrainOutput
 
+from .. import run_folder
 from ..errors import UserError
 from ..gradients.shards import reshard, sharded_like, stock_class, whole
 from ..modeling import adapters, storage
 from ..modeling.model import MultiTaskModel
 from ..whole_files import write_whole
-from . import run_folder
 from .devices import DeviceTrainer
 
 logger = logging.getLogger("hf_mtl")
@@ -177,7 +177,7 @@ class ResumableTrainer(DeviceTrainer):
         if folder.resolve() == Path(self.args.output_dir).resolve():
             self._claim_output_dir(folder)
         if self.args.should_save and not isinstance(self.model, MultiTaskModel):
-            for name in (storage.MANIFEST, storage.HEADS):  # or they would pass for the new model's
+            for name in (run_folder.MANIFEST, run_folder.HEADS):  # or they would pass for the new model's
                 (folder / name).unlink(missing_ok=True)
         live = self.model.state_dict(keep_vars=True)
         gathered = {tensor: self._gathered(tensor.detach()) for tensor in dict.fromkeys(live.values())}

@@ -1,6 +1,7 @@
 """Settle a config's choices for a run's tasks, and refuse what cannot work."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,15 +47,15 @@ def _automatic(args: MultiTaskConfig, feed: Feed, frozen_backbone: bool) -> dict
     return plain if weighted or len(feed.sources) < len(tasks) else plain | {"sampler": "temperature"}
 
 
-def settle(args: MultiTaskConfig, feed: Feed, *, frozen_backbone: bool) -> Choices:
-    """Fresh objects, in their initial state."""
+def settle(args: MultiTaskConfig, feed: Feed, order: Sequence[str], *, frozen_backbone: bool) -> Choices:
+    """Fresh objects, in their initial state. `order` is that in which the user listed the tasks."""
     automatic = _automatic(args, feed, frozen_backbone)
 
     def given(name: str) -> Any:
         choice = getattr(args, name)
         return automatic[name] if is_one_of(choice, "auto") else choice
 
-    tasks = [task for source in feed.sources for task in source.tasks]
+    tasks = sorted((task for source in feed.sources for task in source.tasks), key=lambda task: order.index(task.name))
     if not any(task.primary for task in tasks):
         raise UserError("Every run needs a primary task with a weight above 0. Set one task's role to 'primary'.")
     method = methods.gradient_method(given("gradient_method"))

@@ -97,7 +97,7 @@ class SourcingTrainer(EvaluatingTrainer):
         seed = args.seed if args.data_seed is None else args.data_seed
         feed = Feed(self._sources, self._layout, seed, shuffle=args.train_sampling_strategy != "sequential")
         frozen = not any(parameter.requires_grad for parameter in self._network().backbone.parameters())
-        return feed, settle(args, feed, frozen_backbone=frozen)
+        return feed, settle(args, feed, [task.name for task in self.tasks], frozen_backbone=frozen)
 
     def _identity(self) -> dict[str, Any]:
         trusted = {f"the trusted rows of task {own.task.name!r}": own.rows.fingerprint()[-12:] for own in self._noisy}

@@ -97,3 +97,11 @@ def test_a_total_row_and_a_column_without_texts():
 def test_nested_labels_outside_training_are_an_error(kind, labels, nested):
     found = problems(table(["a b", "c d"], [labels] * 2), Task("t", kind=kind), test=table(["e f"], [nested]))
     assert [problem.rows for problem in found if problem.is_error and "nested value" in problem.message] == [(0,)]
+
+
+@pytest.mark.parametrize("split", ["validation", "test", "trusted"])
+def test_a_number_that_may_be_thousands_is_refused_in_any_split(split):
+    train = table("abc", ["950", "1250", "2500.5"])
+    (found,) = problems(train, **{split: table("de", ["900", "1,250"])})
+    assert found.is_error and f"the {split} data" in found.message and "may be thousands" in found.message
+    assert problems(train, **{split: table("de", ["900,5", "1,250"])}) == []

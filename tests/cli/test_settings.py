@@ -1,5 +1,6 @@
 import argparse
 
+from hf_mtl.cli.recipes import add_recipe_arguments
 from hf_mtl.cli.settings import accept_settings, given_settings
 
 
@@ -20,3 +21,12 @@ def test_flags_become_settings_wherever_they_stand():
         "sampler": {"name": "exp3", "eta": 0.01},
         "report_to": ["none"],
     }
+
+
+def test_column_flags_take_hyphens_as_settings_do():
+    argv = ["a.csv", "--text-pair", "b", "--data-dir", "c"]
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    add_recipe_arguments(parser)
+    accept_settings(parser, argv)
+    args = parser.parse_args(argv)
+    assert (args.text_pair, args.data_dir, given_settings(args)) == ("b", "c", {})

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -384,3 +385,11 @@ def test_alignment_and_bottleneck_are_trained_saved_and_folded_into_exports(tmp_
     assert losses == pytest.approx({name: scores[f"eval_{name}_loss"] for name in losses}, rel=1e-4)
     with pytest.raises(UserError, match="folded"):
         build(tmp_path / "refused", "gpt2", ["plain"], bottleneck=5)
+
+
+@pytest.mark.parametrize("metric", ["perplexity", ["perplexity"], {"name": "perplexity"}])
+@pytest.mark.parametrize(("family", "name"), [("gpt2", "plain"), ("t5", "back")])
+def test_perplexity_needs_no_generated_texts_however_it_is_named(tmp_path, family, name, metric, monkeypatch):
+    monkeypatch.setitem(TASKS, name, replace(TASKS[name], metric=metric))
+    scores = build(tmp_path, family, [name]).evaluate(data(name))
+    assert {key for key in scores if name in key} == {f"eval_{name}_perplexity", f"eval_{name}_loss"}

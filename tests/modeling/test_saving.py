@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification
 
 import hf_mtl
 from hf_mtl import MultiTaskModel, Task, UserError
@@ -133,3 +134,14 @@ def test_a_row_task_reads_the_same_tokens_beside_a_tagger(tmp_path):
     together, alone = pipe.predict(rows), pipe.predict(rows, ["mood"])
     assert together["mood"][1] == pytest.approx(alone["mood"][1], abs=1e-5)
     assert [len(tags) for tags in together["tags"][0]] == [len(tags) for tags in rows["tags"]]
+
+
+def test_no_model_swaps_in_kernels_from_the_hub(run, tiny_bert, tmp_path):
+    """Since 5.27 at the latest, transformers loads every model so that it would, once it is on a GPU."""
+    hidden = Task("hidden", kind="masked_lm", text="text")
+    given = AutoModelForMaskedLM.from_pretrained(tiny_bert)
+    models = [toys.trainer(tmp_path, [hidden], model=model).model for model in (tiny_bert, given)]
+    stock = AutoModelForSequenceClassification.from_pretrained(tiny_bert)
+    hf_mtl.MultiTaskTrainer(stock, toys.arguments(tmp_path), train_dataset=[{"input_ids": [2, 3], "labels": 0}])
+    for model in (*models, stock, MultiTaskModel.from_pretrained(run[1])):
+        assert not any(getattr(module, "use_kernels", False) for module in model.modules())

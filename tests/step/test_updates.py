@@ -1,5 +1,7 @@
 """The update that reaches the optimiser, against gradients of stock models combined by hand."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -202,3 +204,15 @@ def test_tuning_free_l2_cancels_outward_steps(tmp_path, mode):
     free = [growth("off", seed) for seed in range(4)]
     assert max(free) > 1e-4
     assert [growth(mode, seed) for seed in range(4)] == pytest.approx([min(value, 0) for value in free], abs=1e-6)
+
+
+def test_a_list_of_options_follows_the_tasks_order_when_some_share_rows(tmp_path):
+    pytest.importorskip("torchjd")
+    tasks = toys.four_tasks()[:3]
+    train = toys.datasets(tasks, 4)
+    train[tasks[0].name] = train[tasks[2].name]
+    tasks[2] = replace(tasks[2], text=tasks[0].text)
+    method = {"name": "torchjd:Constant", "weights": [1, 2, 3]}
+    _, seen = toys.observe_one_step(tmp_path, tasks, train, gradient_method=method)
+    assert list(seen.stepper.result.losses) == [tasks[number].name for number in (0, 2, 1)]
+    assert [seen.stepper.result.figures[f"{task.name}/weight"] for task in tasks] == [1, 2, 3]

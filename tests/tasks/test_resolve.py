@@ -11,6 +11,7 @@ import pytest
 from datasets import ClassLabel, Dataset, Features, List, Value
 from sklearn.utils.class_weight import compute_class_weight
 
+from hf_mtl.checks.scan import Labels
 from hf_mtl.errors import UserError
 from hf_mtl.tasks import (
     BLANK,
@@ -23,7 +24,6 @@ from hf_mtl.tasks import (
     label_column,
     resolve_task,
     scan,
-    unknown_labels,
     words,
 )
 
@@ -64,7 +64,7 @@ def test_real_data(folder, task, expected):
     resolved = resolve_task(task, dataset)
     assert (resolved.kind, resolved.text, resolved.text_pair, resolved.label) == expected
     assert resolve_task(resolved, dataset) == resolved
-    assert unknown_labels(resolved, label_cells(resolved, dataset)) == {}
+    assert Labels(resolved, dataset).index.names == list(resolved.labels or ())
 
 
 def columns(*names):
@@ -163,7 +163,7 @@ def test_class_label_order_holds_for_other_tables():
     assert label_cells(task, train) == ["z", "a", None]
     assert targets(task, table([0, 1], ClassLabel(names=["a", "z"]))).tolist() == [2, 0]
     assert targets(task, table([2, 0])).tolist() == [2, 0]
-    assert unknown_labels(task, ["A", None, "new", "NEW", "other"]) == {"new": 2, "other": 4}
+    assert Labels(task, table(["A", None, "new", "NEW"])).counts == {"z": 0, "unused": 0, "a": 1, "new": 2}
 
 
 def test_pandas_categories():
@@ -173,7 +173,7 @@ def test_pandas_categories():
 
 
 def test_numbers_are_not_taken_for_indices_into_an_inferred_order():
-    assert unknown_labels(resolve_task(Task("t"), table(["pos", "neg"])), [0, 1]) == {"0": 0, "1": 1}
+    assert targets(resolve_task(Task("t"), table(["pos", "neg"])), table([0, 1])).tolist() == [BLANK, BLANK]
 
 
 @pytest.mark.parametrize(

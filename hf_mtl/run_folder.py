@@ -6,14 +6,16 @@ import re
 import shutil
 from pathlib import Path
 
-from ..errors import UserError
+from .errors import UserError
 
+MANIFEST = "hf_mtl.json"
+HEADS = "heads.safetensors"
 _MARKER = "complete.json"
 _RUN_FILES = (
     "adapter_model.safetensors",
-    "hf_mtl.json",
+    MANIFEST,
     "model*.safetensors",
-    "heads.safetensors",
+    HEADS,
     "trainer_state.json",
     "all_results.json",
     "train_results.json",
