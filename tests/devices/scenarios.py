@@ -13,11 +13,12 @@ import torch
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForSequenceClassification, DataCollatorWithPadding
 
-from hf_mtl import MultiTaskModel, MultiTaskTrainer, Task
+from hf_mtl import MultiTaskModel, MultiTaskTrainer, Task, pipeline
 from hf_mtl.analysis.audit import audit
 from hf_mtl.gradients.shards import is_sharded, whole
 from hf_mtl.training import tokens
-from tests import toys
+from tests import reference, toys
+from tests.devices import stand_in
 from tests.devices.simulating import After, Poison, create_fsdp_accelerator, save_and_stop, with_scaler
 from tests.modeling import test_kinds
 
@@ -65,6 +66,7 @@ class Layout:
     ranks: int
     accumulation: int
     fsdp: bool = False
+    device: str = "cpu"
 
     @property
     def settings(self):
@@ -72,10 +74,14 @@ class Layout:
             "per_device_train_batch_size": GLOBAL_BATCH // self.ranks // self.accumulation,
             "gradient_accumulation_steps": self.accumulation,
             "gradient_checkpointing": self.ranks > 1,
+            "use_cpu": self.device == "cpu",
+            "dataloader_pin_memory": False,
         }
 
 
 LAYOUTS = {"one": Layout(1, 1), "ddp": Layout(2, 2), "fsdp": Layout(2, 2, fsdp=True), "three": Layout(3, 2)}
+ACCELERATORS = [stand_in.NAME, *["cuda"] * torch.cuda.is_available()]
+LAYOUTS |= {device: Layout(1, 2, device=device) for device in ACCELERATORS}
 # With the usual epsilon, Adam turns the rounding noise in a key bias's gradient into steps of full size.
 COMMON = {"adam_epsilon": 1e-2, "per_device_eval_batch_size": 3, "logging_strategy": "steps", "logging_steps": 1}
 
@@ -108,7 +114,7 @@ def build_stock(folder, layout, *, trusted=False, dropout=0.0, given=None, **set
 
 
 def weights(model):
-    return torch.cat([whole(tensor).flatten() for tensor in model.state_dict().values()])
+    return torch.cat([whole(tensor).flatten().cpu() for tensor in model.state_dict().values()])
 
 
 def outcome(trainer, **train):
@@ -176,6 +182,25 @@ def of_kinds(folder, layout, family, names):
     found["saved"] = weights(MultiTaskModel.from_pretrained(folder / "checkpoint-2"))
     found["resumed"] = outcome(trainer(), resume_from_checkpoint=str(folder / "checkpoint-1"))["weights"]
     return found
+
+
+def answered(folder, layout, family, **settings):
+    """Each task's gradient, and the pipeline's answers."""
+    names, still = test_kinds.SERVED[family], {"learning_rate": 0.0, "max_steps": 1, "gradient_method": "unit_norm"}
+    trainer = test_kinds.build(folder, family, names, 13, **layout.settings | still | settings)
+    if trainer.accelerator.scaler is not None:  # whose usual first steps overflow
+        trainer.accelerator.scaler = torch.amp.GradScaler(layout.device, init_scale=256.0)
+    seen = toys.Gradients(trainer)
+    trainer.train()
+    parameters, pipe = list(trainer.model.parameters()), pipeline(trainer.model)
+    return {
+        "gradients": [
+            reference.flat(slot, parameters).cpu() / seen.stepper.result.loss_scale for slot in seen.slots[0]
+        ],
+        "answers": {name: pipe.predict(test_kinds.data(name, 2, 9), [name])[name][0] for name in names},
+        "packed": seen.stepper.step.passes.packed,
+        "device": trainer.model.device.type,
+    }
 
 
 def scaled(folder, layout, scale=1024.0, **settings):
@@ -275,11 +300,18 @@ RESUMED = {
 ALL = EVALUATED | RESUMED | SAME | {"tokenized": tokenized, "moved": moved, "begun": begin, "audited": audited}
 ALL["resumed-in-stages"] = partial(resumed_in_stages, every=3, **STAGED["noise-auto"])
 ALL["bf16"] = partial(trained, bf16=True, max_steps=2, **METHODS["projection"])
+BACKBONES = {
+    f"{family}-{precision}": partial(answered, family=family, bf16=precision == "bf16", fp16=precision == "fp16")
+    for family in ("bert", "modernbert", "mpnet", "deberta-v2", "albert", "gpt2", "qwen2", "t5")
+    for precision in ("float32", "bf16", "fp16")
+}
 
 
 def run_all(folder, layout, names=ALL):
     """On each rank: write every scenario's outcome and messages, or its traceback."""
     folder.mkdir(exist_ok=True)
+    if layout.device == stand_in.NAME:
+        stand_in.install()
     if layout.fsdp:
         MultiTaskTrainer.create_accelerator_and_postprocess = create_fsdp_accelerator
     messages = BufferingHandler(10**6)
@@ -287,7 +319,7 @@ def run_all(folder, layout, names=ALL):
     logging.getLogger("hf_mtl").setLevel(logging.INFO)
     for name in names:
         try:
-            found = ALL[name](folder / name, layout)
+            found = (ALL | BACKBONES)[name](folder / name, layout)
         except Exception:
             found = {"error": traceback.format_exc()}
         found["messages"] = "\n".join(record.getMessage() for record in messages.buffer)

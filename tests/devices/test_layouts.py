@@ -1,4 +1,4 @@
-"""Two and three real processes, with replicas or shards, against one process on the same global batch."""
+"""Several real processes, with replicas or shards, and other devices, against one CPU process on the same rows."""
 
 import json
 
@@ -7,16 +7,22 @@ import pytest
 import torch
 
 from benchmarks import ranks
+from tests import toys
 from tests.devices import scenarios
-from tests.devices.scenarios import ALL, EVALUATED, LAYOUTS, METHODS, RESUMED, SAME, STAGED
+from tests.devices.scenarios import ACCELERATORS, ALL, BACKBONES, EVALUATED, LAYOUTS, METHODS, RESUMED, SAME, STAGED
 
 SEVERAL = ["ddp", "fsdp", "three"]
+FLOAT32, BF16 = ([name for name in BACKBONES if name.endswith(precision)] for precision in ("float32", "bf16"))
+ON_A_DEVICE = [*(name for name in SAME if name not in ("scaler", "overflow")), *EVALUATED, "moved", "begun", "audited"]
 NAMES = dict.fromkeys(LAYOUTS, tuple(ALL)) | {
-    "three": (*METHODS, *STAGED, "stateful", "evaluated", "stock", "moved", "audited")
+    "one": (*ALL, *FLOAT32, *BF16),
+    "three": (*METHODS, *STAGED, "stateful", "evaluated", "stock", "moved", "audited"),
+    "standin": (*ON_A_DEVICE, *FLOAT32),  # it has no autocast
+    "cuda": (*ON_A_DEVICE, *BACKBONES),
 }
 
 
-def cases(names, layouts=SEVERAL):
+def cases(names, layouts=(*SEVERAL, *ACCELERATORS)):
     pairs = [(layout, name) for layout in layouts for name in names if name in NAMES[layout]]
     return pytest.mark.parametrize(("layout", "name"), pairs)
 
@@ -53,7 +59,7 @@ def assert_same_update(found, expected, tolerance=1e-5):
 
 
 @cases(SAME | EVALUATED)
-def test_several_ranks_train_as_one(results, layout, name):
+def test_any_layout_trains_as_one_process(results, layout, name):
     [alone], (first, *others) = results("one", name), results(layout, name)
     assert_same_update(first, alone)
     assert first["sharded"] == (layout == "fsdp")
@@ -61,7 +67,7 @@ def test_several_ranks_train_as_one(results, layout, name):
     for entry, expected in zip(first["log"], alone["log"], strict=True):
         assert entry.keys() == expected.keys()
         for key, value in expected.items():
-            assert entry[key] == pytest.approx(value, rel=0.05 if "/weight" in key else 1e-4, abs=1e-5), key
+            assert entry[key] == pytest.approx(value, rel=1e-3 if "/weight" in key else 1e-4, abs=1e-5), key
     for other in others:
         assert torch.equal(other["weights"], first["weights"])
         assert other["sampler"] == first["sampler"]
@@ -96,6 +102,26 @@ def test_evaluation_and_prediction_count_each_row_once(results, layout, name):
 def test_an_audit_judges_each_row_once(results, layout, name):
     for own in results(layout, name):
         np.testing.assert_allclose(own["suspicion"], results("one", name)[0]["suspicion"], atol=1e-3, strict=True)
+
+
+@cases(BACKBONES, ACCELERATORS)
+def test_each_tasks_gradient_and_answers_on_a_device(results, layout, name):
+    family, _, precision = name.rpartition("-")
+    [found], [expected] = results(layout, name), results("one", f"{family}-float32")
+    assert (found["device"], found["packed"]) == (layout, family != "albert")
+    assert_same_gradients(found, expected, precision)
+    assert precision != "float32" or found["answers"] == expected["answers"]
+
+
+@cases(BF16, ["one"])
+def test_each_tasks_gradient_in_bf16(results, layout, name):
+    [found], [expected] = results(layout, name), results(layout, name.replace("bf16", "float32"))
+    assert_same_gradients(found, expected, "bf16")
+
+
+def assert_same_gradients(found, expected, precision):
+    for gradients in zip(found["gradients"], expected["gradients"], strict=True):
+        assert toys.relative_error(*gradients) < {"float32": 1e-5, "fp16": 0.03, "bf16": 0.2}[precision]
 
 
 @cases(RESUMED, LAYOUTS)
@@ -147,7 +173,7 @@ def test_one_rank_tokenises_and_all_map_its_files(results, layout, name):
     assert first["left"] == []
 
 
-@cases(["sum", "frozen", "lora", "bf16", "scaler", "stock", "stock-lora"])
+@cases(["sum", "frozen", "lora", "bf16", "scaler", "stock", "stock-lora"], SEVERAL)
 def test_the_log_names_the_layout_and_the_path(results, layout, name):
     messages = results(layout, name)[0]["messages"]
     expected = ("(FSDP2)", "Slower exact path") if layout == "fsdp" else ("(DDP)", "Fast path")
