@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -94,8 +95,10 @@ def dropout(inputs: Tensor, probability: float) -> Tensor:
     if not inputs.is_cpu or not 0 < dropped < 2**16:
         return functional.dropout(inputs, probability)
     count = inputs.numel()
-    bits = torch.empty((count + 3) // 4, dtype=torch.int64).random_(-(2**63), None).view(torch.int16)[:count]
-    kept = (bits >= dropped - 2**15).view(torch.uint8).to(inputs.dtype).mul_(2**16 / (2**16 - dropped))
+    # NumPy draws twice as fast. Its seed comes from torch, whose state checkpointing and resuming restore.
+    generator = np.random.SFC64(int(torch.empty((), dtype=torch.int64).random_()))
+    bits = torch.from_numpy(generator.random_raw((count + 3) // 4).view(np.int16)[:count])
+    kept = bits.ge_(dropped - 2**15).to(inputs.dtype).mul_(2**16 / (2**16 - dropped))
     return inputs * kept.view(inputs.shape)
 
 
@@ -122,7 +125,9 @@ def _is_trained(layer: nn.Module) -> bool:
 def faster_forwards(model: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
     """Replacements for the model's active dropout layers, and for the linear layers that need no gradient now."""
     forwards: dict[nn.Module, Callable[..., Any]] = {}
-    for module in model.modules():
+    modules = [model]
+    for module in modules:  # `modules()` builds every name, which a single text would notice
+        modules += [child for child in module._modules.values() if child is not None]
         if type(module) is nn.Dropout and module.training:
             forwards[module] = partial(dropout, probability=module.p)
         elif type(module) in (nn.Linear, Conv1D) and not (torch.is_grad_enabled() and _is_trained(module)):

@@ -9,6 +9,18 @@ from .. import kernels
 from .shards import from_local, is_sharded, local, whole
 from .team import Team
 
+_CHUNK = 8192
+
+
+def _gram(block: Tensor) -> Tensor:
+    """In chunks, since one product with so few rows would keep a single core busy, and round worse."""
+    end = block.shape[1] - block.shape[1] % _CHUNK
+    rest = block[:, end:] @ block[:, end:].T
+    if not end:
+        return rest
+    chunks = block[:, :end].unflatten(1, (-1, _CHUNK)).transpose(0, 1)
+    return rest + (chunks @ chunks.mT).sum(0)
+
 
 class GradientStore:
     """One gradient for each *slot*, usually a task. Fill it between `begin` and `finish`, then read it.
@@ -151,21 +163,30 @@ class GradientStore:
 
     # Reading
 
+    @property
+    def _share(self) -> slice:
+        """The columns that this rank holds."""
+        return self._replicas.share(self._matrix.shape[1])
+
     def _blocks(self) -> Iterator[tuple[Tensor, slice, Tensor]]:
         """Each shared parameter, the columns of it that this rank holds, and their [slots, columns] block."""
-        share = self._replicas.share(self._matrix.shape[1])
+        share = self._share
         for parameter in self.shared:
             columns = self._columns[parameter]
             start = min(max(columns.start, share.start), columns.stop)
             own = slice(start, max(start, min(columns.stop, share.stop)))
             yield parameter, own, self._matrix[:, own]
 
-    def gram(self) -> Tensor:
-        """The slots' inner products over each shared parameter: [parameters, slots, slots], float64, on the CPU."""
-        grams = [block @ block.T for _, _, block in self._blocks()]
-        if not grams:
-            return torch.zeros(0, self.slots, self.slots, dtype=torch.float64)
-        return self._team.total(torch.stack(grams)).cpu().double()
+    def gram(self, *, per_tensor: bool = False) -> Tensor:
+        """The slots' inner products over the shared parameters, [slots, slots] in float64 on the CPU.
+
+        With `per_tensor`, one such matrix for each parameter.
+        """
+        if per_tensor:
+            gram = torch.stack([_gram(block) for _, _, block in self._blocks()])
+        else:
+            gram = _gram(self._matrix[:, self._share])
+        return self._team.total(gram).cpu().double()
 
     def head_dots(self, vectors: Sequence[Mapping[Tensor, Tensor]]) -> Tensor:
         """Each slot's inner product with its own one of `vectors`, over the head parameters that both have."""
@@ -194,15 +215,17 @@ class GradientStore:
         return {parameter: values.clone() for parameter, values in self.weights()}
 
     def assign(self, coefficients: Tensor, head_factors: Sequence[float]) -> None:
-        """Set `.grad`: the slots combined by `coefficients` [parameters, slots], and each head times its factor.
+        """Set `.grad`: the slots combined by `coefficients`, and each head times its factor.
 
-        A parameter that no slot reached keeps None, so that the optimiser leaves it alone.
+        The coefficients are [slots] or [parameters, slots]. A parameter that no slot reached keeps None, so that the
+        optimiser leaves it alone.
         """
         if self._combined is None:
             self._combined = self._like.new_empty(self._buffer.shape[1])
         combined = self._combined[: self._matrix.shape[1]]
-        for (_, own, block), weights in zip(self._blocks(), coefficients.to(self._like), strict=True):
-            torch.mv(block.T, weights, out=combined[own])
+        spans = [own for _, own, _ in self._blocks()] if coefficients.ndim == 2 else [self._share]
+        for own, weights in zip(spans, coefficients.to(self._like).view(len(spans), -1), strict=True):
+            torch.mv(self._matrix[:, own].T, weights, out=combined[own])
         heads = {
             p: gradient * factor
             for head, factor in zip(self.heads, head_factors, strict=True)

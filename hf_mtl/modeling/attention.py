@@ -1,5 +1,6 @@
 """Attention over a packed run of tokens, confined to each sequence."""
 
+import copy
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -50,7 +51,10 @@ class _Reorder(torch.autograd.Function):
 class _Side:
     """Moves queries, or keys and values, between the run and the buckets."""
 
-    def __init__(self, sequences: Sequences, members: list[np.ndarray], device: torch.device) -> None:
+    def __init__(
+        self, sequences: Sequences, members: list[np.ndarray], device: torch.device, among: np.ndarray | None = None
+    ) -> None:
+        """With `among`, the sequences are runs of those tokens."""
         self._sequences, self._device = sequences, device
         self.real = [np.arange(sequences.lengths[own].max()) < sequences.lengths[own, None] for own in members]
         # [sequences, length] in each bucket; padding repeats the sequence's first token.
@@ -58,7 +62,10 @@ class _Side:
             sequences.starts[own, None] + np.arange(real.shape[1]) * real
             for own, real in zip(members, self.real, strict=True)
         ]
-        self._is_alone = len(sequences.starts) == 1 and sequences.starts[0] == 0  # one text needs no reordering
+        if among is not None:
+            self._tokens = [among[own] for own in self._tokens]
+        # One text needs no reordering.
+        self._is_alone = among is None and len(sequences.starts) == 1 and sequences.starts[0] == 0
         self._routes: dict[int, list[Tensor]] = {}
 
     def _route(self, heads: int) -> list[Tensor]:
@@ -101,6 +108,7 @@ class Buckets:
     def __init__(self, queries: Sequences, device: torch.device, keys: Sequences | None = None) -> None:
         self._queries, self._keys, self.device = queries, keys, device
         self.bias: Bias | None = None
+        self.last: tuple[nn.Module, np.ndarray] | None = None  # an attention layer, and the tokens read after it
         self.members: list[np.ndarray] = []
         areas = queries.lengths * (keys or queries).lengths
         order = np.argsort(-areas, kind="stable")
@@ -118,6 +126,18 @@ class Buckets:
     @cached_property
     def keys(self) -> _Side:
         return self.queries if self._keys is None else _Side(self._keys, self.members, self.device)
+
+    def asked_by(self, tokens: np.ndarray) -> "Buckets":
+        """For attention without positions: only these tokens, and each sequence's first, get their true output."""
+        starts, lengths, count = self._queries
+        if len(starts) == 1:
+            return self
+        among = np.union1d(tokens, starts)
+        firsts = among.searchsorted(starts)
+        sequences = Sequences(firsts, among.searchsorted(starts + lengths) - firsts, count)
+        fewer = copy.copy(self)
+        fewer.keys, fewer.queries = self.keys, _Side(sequences, self.members, self.device, among)
+        return fewer
 
     def distances(self, bucket: int) -> np.ndarray:
         """[queries, keys] how far each query stands after each key."""
@@ -186,6 +206,8 @@ def packed_attention(
     buckets = buckets or position_bias
     if not isinstance(buckets, Buckets):
         raise RuntimeError("A padded batch would lose its mask while the model is packing.")
+    if buckets.last is not None and module is buckets.last[0]:
+        buckets = buckets.asked_by(buckets.last[1])
     return buckets.attend(
         *(states.transpose(1, 2) for states in (query, key, value)),
         scale=query.shape[-1] ** -0.5 if scaling is None else scaling,

@@ -14,18 +14,19 @@ from . import relative
 class Family:
     # The module of the last layer from which on tokens no longer interact, and through which all of them pass.
     tail: str | None = None
+    last_attention: str | None = None  # whose other queries may then be left out, as it takes no positions
     reads_last_token: bool = False  # where the stock head of a whole row looks
     # Replacements for the methods that would relate every token of the pack to every other.
     forwards: Callable[[Any], dict[nn.Module, Callable[..., Any]]] | None = None
     splits_by_row: bool = True  # otherwise weight gradients can be told apart by part only
 
 
-_BERT = Family(tail="encoder.layer.{last}.attention.output")
+_BERT = Family("encoder.layer.{last}.attention.output", "encoder.layer.{last}.attention.self")
 _DECODER = Family(reads_last_token=True)
 _FAMILIES = {
     **dict.fromkeys(("BertModel", "RobertaModel", "XLMRobertaModel", "CamembertModel", "ElectraModel"), _BERT),
     **dict.fromkeys(("GPT2Model", "LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model"), _DECODER),
-    "DistilBertModel": Family(tail="transformer.layer.{last}.sa_layer_norm"),
+    "DistilBertModel": Family("transformer.layer.{last}.sa_layer_norm", "transformer.layer.{last}.attention"),
     "ModernBertModel": Family(),
     "MPNetModel": Family(tail="encoder.layer.{last}.attention.LayerNorm", forwards=relative.mpnet),
     "DebertaV2Model": Family(tail=_BERT.tail, forwards=relative.deberta, splits_by_row=False),

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,8 @@ from .attention import PACKED_ATTENTION, Buckets, Sequences, to_device
 from .families import Family, first_position
 from .relative import Run
 
+_signature = cache(inspect.signature)
+
 
 class Read(NamedTuple):
     """The tokens, counted within their part, at which a task's head wants the backbone's output."""
@@ -28,7 +31,7 @@ class Read(NamedTuple):
 
 
 def takes_token_types(backbone: PreTrainedModel) -> bool:
-    return "token_type_ids" in inspect.signature(type(backbone).forward).parameters
+    return "token_type_ids" in _signature(type(backbone).forward).parameters
 
 
 class PackedPass:
@@ -50,9 +53,11 @@ class PackedPass:
                 undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
                 config._attn_implementation = PACKED_ATTENTION
             if self._prunes and family.tail:
-                tail = backbone.get_submodule(family.tail.format(last=backbone.config.num_hidden_layers - 1))
-                undo.enter_context(tail.register_forward_pre_hook(self._keep_wanted_tokens))
+                undo.enter_context(self._in_last_layer(family.tail).register_forward_pre_hook(self._keep_wanted_tokens))
             yield
+
+    def _in_last_layer(self, path: str) -> nn.Module:
+        return self._backbone.get_submodule(path.format(last=self._backbone.config.num_hidden_layers - 1))
 
     def features(self, pack: Pack, reads: Sequence[Read], mark: Mark) -> list[Tensor]:
         """The backbone's output [tokens, width] for each read."""
@@ -68,11 +73,12 @@ class PackedPass:
             inputs["token_type_ids"] = pack.token_type_ids
         wanted = np.unique(np.concatenate([[0], *reads]))
         wanted = extended(wanted, kernels.filler(len(wanted)))  # nothing reads the repeats
-        self._wanted = None
+        self._wanted, run = None, self._run(pack, mark)
         if self._prunes and len(wanted) < len(pack.input_ids):
             self._wanted = pack.token_rows[wanted], self._tensor(wanted), mark
             reads = [wanted.searchsorted(tokens) for tokens in reads]
-        run = self._run(pack, mark)
+            if self._family.last_attention:
+                run.buckets.last = self._in_last_layer(self._family.last_attention), wanted
         how = {"run": run} if self._family.forwards else {"buckets": run.buckets}
         cache = {"use_cache": False} if self._family.reads_last_token else {}
         tensors = {name: self._tensor(values)[None] for name, values in inputs.items()}

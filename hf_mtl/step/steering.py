@@ -53,7 +53,7 @@ class Steering:
             figures[f"{name}/masked"] = 1 - kept / units
             if getattr(masked[name].method, "normaliser", None) == "kept" and kept:
                 store.fold(routes[name].slot, routes[name].slot, units / kept - 1)
-        gram = store.gram().sum(0) if projected else None
+        gram = store.gram() if projected else None
         for trusted, name in enumerate(projected, len(routes)):
             assert gram is not None
             dots = gram[trusted] + store.head_dots([store.heads[trusted]] * store.slots)

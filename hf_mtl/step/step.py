@@ -80,22 +80,22 @@ class Step:
     def _apart(self, result: StepResult, tasks: StepTasks, steers: Mapping[str, Steer]) -> None:
         """One gradient for each task, combined afterwards."""
         self._backward(result, self._own_routes(result), steers)
-        grams = self.store.gram() / result.loss_scale**2
-        result.gram = grams.sum(0)
+        grams = self.store.gram(per_tensor=self.method.per_tensor) / result.loss_scale**2
+        result.gram = grams.sum(0) if self.method.per_tensor else grams
         if self._blame(result, result.gram):
             return
         if self.method.shared_encoder:
             grams = self._output_gram(result)
         factors, coefficients = self._weigh(result, tasks, grams)
         own = factors * torch.tensor(tasks.weights)
-        self.store.assign((coefficients * factors).expand(len(self.store.shared), -1), own.tolist())
+        self.store.assign(coefficients * factors, own.tolist())
         norms = result.gram.diagonal().sqrt().tolist()
         result.figures.update({f"{name}/gradient_norm": norm for name, norm in zip(tasks.names, norms, strict=True)})
 
     def _together(self, result: StepResult, tasks: StepTasks) -> None:
         """The coefficients are known beforehand, so one gradient holds all tasks."""
         grams = self._output_gram(result) if self.method.shared_encoder else None
-        if grams is not None and self._blame(result, grams[0]):
+        if grams is not None and self._blame(result, grams):
             return
         factors, coefficients = self._weigh(result, tasks, grams)
         # A head takes its task's own gradient, which is recovered by division, so no coefficient may quite be zero.
@@ -104,7 +104,7 @@ class Step:
         self._backward(
             result, {name: Route(0, m / result.units[name]) for name, m in zip(tasks.names, multipliers, strict=True)}
         )
-        if self._blame(result, self.store.gram().sum(0)):
+        if self._blame(result, self.store.gram()):
             return
         self.store.assign_only_slot()
         for name, weight, coefficient in zip(tasks.names, tasks.weights, carried.tolist(), strict=True):
@@ -131,7 +131,7 @@ class Step:
     def _output_gram(self, result: StepResult) -> Tensor:
         gram, sums = output_gram(self.passes, result.micro_batches, self._own_routes(result), [result.number])
         result.losses = {name: total / result.units[name] for name, total in sums.items()}
-        return gram[None] / result.loss_scale**2
+        return gram / result.loss_scale**2
 
     def _weigh(self, result: StepResult, tasks: StepTasks, grams: Tensor | None) -> tuple[Tensor, Tensor]:
         """The loss scaling's factors, and the method's coefficients for the scaled gradients."""
@@ -139,7 +139,7 @@ class Step:
         factors = torch.tensor(self.scaling.factors(tasks.names, losses), dtype=torch.float64)
         gram = None
         if grams is not None and self.method.needs_gram:
-            gram = (grams if self.method.per_tensor else grams.sum(0)) * factors.outer(factors)
+            gram = grams * factors.outer(factors)
         coefficients = torch.as_tensor(self.method.weigh(gram, tasks), dtype=torch.float64)  # type: ignore[arg-type]
         logged = coefficients
         if gram is not None and coefficients.ndim == 2:  # a mean by size: a key bias's gradient is only rounding
