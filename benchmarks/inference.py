@@ -22,11 +22,13 @@ from .one_head_peers import OneHeadWorkload
 from .settings import Settings
 from .startup import HF_MTL, time_command
 from .stock_predict import StockPipelines
-from .timing import Timing, isolated, take_turns
+from .timing import Timing, take_turns
+from .turns import isolated, pass_turn
 from .workload import TaskRows
 
 _BATCH_SIZES = (16, 32, 64, 128)
 _WARMUP_ROWS = 32
+_CALLS_IN_A_TURN = 20
 _PIPELINE_TARGET = by_device(cpu=4, gpu=6)
 
 
@@ -93,7 +95,12 @@ class Saved:
 
 
 def _timed(*calls: Callable[[], Any]) -> Timing:
-    return Timing([timeit.timeit(call, number=1) for call in calls], measuring.peak_bytes())
+    seconds = []
+    for number, call in enumerate(calls):
+        if number % _CALLS_IN_A_TURN == 0:
+            pass_turn()
+        seconds.append(timeit.timeit(call, number=1))
+    return Timing(seconds, measuring.peak_bytes())
 
 
 def best_batch_size(saved: Saved) -> int:
@@ -109,7 +116,7 @@ def _one_text(saved: Saved, ours: bool) -> Timing:
     answer, texts = saved.pipeline(ours), saved.texts
     for text in texts[-5:]:
         answer(text)
-    return _timed(*(partial(answer, text) for text in texts[:50]))
+    return _timed(*(partial(answer, text) for text in texts[:200]))
 
 
 def _many_texts(saved: Saved, ours: bool) -> Timing:

@@ -1,30 +1,16 @@
-"""Fresh processes, peak memory and a description of the machine."""
+"""Peak memory and a description of the machine."""
 
-import multiprocessing
 import platform
 import re
 import resource
 import sys
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, TypeVar
 
 import psutil
 import torch
 
 from .device import ON_CPU
-
-Result = TypeVar("Result")
-
-
-def in_fresh_process(function: Callable[..., Result], *arguments: Any, preload: str) -> Result:
-    """The process is forked from one that has only imported the module `preload`, which saves seconds each time."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([preload])
-    with ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def peak_bytes() -> int:

@@ -15,7 +15,8 @@ from . import tables
 from .contenders import build
 from .device import DEVICE, ON_CPU, by_device, now
 from .settings import Settings
-from .timing import compare, isolated
+from .timing import compare
+from .turns import isolated
 from .workload import Workload, real_tasks
 
 _SHAPES = ((2048, 2048, 2048), (4096, 1024, 1024), (4096, 384, 1536))  # rows, inputs and outputs

@@ -2,22 +2,21 @@
 
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import median
-from typing import Any, TypeVar
+from typing import Any
 
 import transformers
 from transformers import PrinterCallback, Trainer, TrainerCallback
 
 from . import measuring
-from .device import now
+from .turns import in_turns, own_time, pass_turn
 from .workload import Workload
 
-Result = TypeVar("Result")
 Build = Callable[[str, Any, dict[str, Any]], Trainer]  # from a name, a workload and training arguments
+_TURNS = 10  # quick steps run a few in a row, or each would find the caches cold
 
 
 @dataclass(frozen=True)
@@ -58,19 +57,13 @@ def median_timing(rounds: Sequence[Timing]) -> Timing:
     return Timing(steps, *map(middle, ("peak_bytes", "first_seconds", "train_seconds", "gradient_bytes")))
 
 
-def isolated(job: Callable[[], Result]) -> Result:
-    return measuring.in_fresh_process(job, preload=f"{__package__}.preloaded")
-
-
 def take_turns(jobs: Mapping[str, Callable[[], Timing]], rounds: int) -> dict[str, Timing]:
-    """Medians over the rounds. Contenders take turns, so that a slow spell of the machine falls on all."""
-    runs: dict[str, list[Timing]] = {name: [] for name in jobs}
+    """Medians over the rounds."""
+    runs = []
     for _ in range(rounds):
-        for name, job in jobs.items():
-            start = time.perf_counter()
-            runs[name].append(timing := isolated(job))
-            print(f"{name}: {timing.mean * 1000:.0f} ms ({time.perf_counter() - start:.0f} s in all)", file=sys.stderr)
-    return {name: median_timing(timings) for name, timings in runs.items()}
+        runs.append(in_turns(jobs))
+        print(", ".join(f"{name}: {timing.mean * 1000:.0f} ms" for name, timing in runs[-1].items()), file=sys.stderr)
+    return {name: median_timing([run[name] for run in runs]) for name in jobs}
 
 
 class _Clock(TrainerCallback):
@@ -81,13 +74,15 @@ class _Clock(TrainerCallback):
         self.seconds: list[float] = []
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.reading = now()
+        self.reading = own_time()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        earlier, self.reading = self.reading, now()
+        earlier, self.reading = self.reading, own_time()
         self.seconds.append(self.reading - earlier)
         timed = self.seconds[self.schedule.warmup :]
         control.should_training_stop |= len(timed) >= 2 and sum(timed) >= self.schedule.seconds
+        if len(self.seconds) % max(self.schedule.timed // _TURNS, 1) == 0:
+            pass_turn()
 
 
 def with_one_warmup_step(workload: Workload, schedule: Schedule) -> tuple[Workload, Schedule]:
@@ -107,9 +102,9 @@ def time_training(build: Build, name: str, workload: Workload, schedule: Schedul
         trainer, clock = build(name, workload, workload.arguments(folder)), _Clock(schedule)
         trainer.remove_callback(PrinterCallback)
         trainer.add_callback(clock)
-        start = time.perf_counter()
+        start = own_time()
         trainer.train()
-        whole = time.perf_counter() - start
+        whole = own_time() - start
     return Timing(
         clock.seconds[schedule.warmup :],
         measuring.peak_bytes(),
