@@ -12,6 +12,7 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 _SMALLEST_PRODUCT = 2**21  # multiplications, below which calling oneDNN costs more than it saves
+LARGE_WEIGHT = 2**16  # elements, from which on it also pays for a weight's gradient
 _GRADIENT_BLOCK = 64
 
 # On AMD processors torch's default float32 product (MKL) runs at under half of oneDNN's rate.
@@ -77,7 +78,7 @@ def constant_conv1d(layer: Conv1D, inputs: Tensor) -> Tensor:
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, *, fresh: bool) -> None:
     """Add `left.T @ right` to `total`, or overwrite it if it is `fresh`."""
-    blocked = len(left) - len(left) % _GRADIENT_BLOCK if _suits_onednn(left) and total.numel() >= 2**16 else 0
+    blocked = len(left) - len(left) % _GRADIENT_BLOCK if _suits_onednn(left) and total.numel() >= LARGE_WEIGHT else 0
     if blocked:
         product = _onednn_linear(left[:blocked].T, right[:blocked].T)
         total.copy_(product) if fresh else total.add_(product)
@@ -89,15 +90,21 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, *, fresh: bool) -> N
         total.copy_(left.T @ right) if fresh else total.add_(left.T @ right)
 
 
+class _SeededByTorch(np.random.bit_generator.ISeedSequence):
+    """NumPy draws bits twice as fast, but it is torch's state that checkpointing and resuming restore."""
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> np.ndarray:
+        return torch.empty(n_words, dtype=torch.int64).random_().numpy().astype(dtype)
+
+
 def dropout(inputs: Tensor, probability: float) -> Tensor:
     """Dropout that on CPU draws 16 bits for each element, rounding the probability to a multiple of 1/65536."""
     dropped = round(probability * 2**16)
     if not inputs.is_cpu or not 0 < dropped < 2**16:
         return functional.dropout(inputs, probability)
     count = inputs.numel()
-    # NumPy draws twice as fast. Its seed comes from torch, whose state checkpointing and resuming restore.
-    generator = np.random.SFC64(int(torch.empty((), dtype=torch.int64).random_()))
-    bits = torch.from_numpy(generator.random_raw((count + 3) // 4).view(np.int16)[:count])
+    words = np.random.SFC64(_SeededByTorch()).random_raw((count + 3) // 4)  # type: ignore[arg-type]
+    bits = torch.from_numpy(words.view(np.int16)[:count])
     kept = bits.ge_(dropped - 2**15).to(inputs.dtype).mul_(2**16 / (2**16 - dropped))
     return inputs * kept.view(inputs.shape)
 

@@ -45,10 +45,13 @@ class LoopEngine:
         slots = list(dict.fromkeys(term.slot for term in terms))
         for slot in slots:
             _backpropagate([term for term in terms if term.slot == slot], last=slot == slots[-1])
-            for parameter in self.parameters:
-                if parameter.grad is not None:
-                    store.add(slot, parameter, parameter.grad)
-                    parameter.grad = None
+            self._collect(store, slot)
+
+    def _collect(self, store: GradientStore, slot: int) -> None:
+        for parameter in self.parameters:
+            if parameter.grad is not None:
+                store.add(slot, parameter, parameter.grad)
+                parameter.grad = None
 
 
 @dataclass
@@ -104,18 +107,22 @@ class OnePassEngine(LoopEngine):
             rule.layer.weight for rule in rules if isinstance(rule, EmbeddingRule) and rule.layer.weight not in dense
         ]
         self._forwards = {rule.layer: partial(self._tapped, rule) for rule in rules}
+        # With one slot nothing needs splitting, and only tables and large products still gain from their rules.
+        self._worth_it = {rule.layer: self._forwards[rule.layer] for rule in rules if rule.beats_autograd}
         self._anchor = torch.zeros((), requires_grad=True)  # so that backward also reaches layers fed by constants
         self._rows = np.empty(0, dtype=np.int64)
         self._receive: Callable[[Record], None] | None = None
 
     def backward(self, forward: Forward, store: GradientStore) -> None:
-        with kernels.replaced_forwards(self._forwards):
+        with kernels.replaced_forwards(self._forwards if store.slots > 1 else self._worth_it):
             rounds = _rounds(forward(self._mark))
             for terms in rounds:
                 self._receive = partial(Record.accumulate, store=store, terms=terms)
                 _backpropagate(terms, last=terms is rounds[-1])
         self._receive = None
-        if any(parameter.grad is not None for parameter in self.parameters):
+        if store.slots == 1:
+            self._collect(store, 0)
+        elif any(parameter.grad is not None for parameter in self.parameters):
             raise Unsplittable("a weight is used outside its own layer")
 
     def masked_backward(self, forward: Forward, store: GradientStore, direction: Mapping[Tensor, Tensor]) -> Tensor:

@@ -23,6 +23,11 @@ class Rule:
         self.layer = layer
         self.trained = {name: p for name, p in layer.named_parameters(recurse=False) if p.requires_grad}
 
+    @property
+    def beats_autograd(self) -> bool:
+        """Whether the rule is the faster way even to a single gradient."""
+        return False
+
     def forward(self, inputs: Tensor) -> Tensor:
         """The layer's output, differentiable in the inputs only."""
         return self._call(inputs, {name: parameter.detach() for name, parameter in self.trained.items()})
@@ -52,6 +57,10 @@ class Rule:
 
 
 class LinearRule(Rule):
+    @property
+    def beats_autograd(self) -> bool:
+        return self.layer.weight.numel() >= kernels.LARGE_WEIGHT
+
     def forward(self, inputs: Tensor) -> Tensor:
         return kernels.constant_linear(self.layer, inputs)
 
@@ -85,6 +94,8 @@ class Conv1DRule(LinearRule):
 
 
 class EmbeddingRule(Rule):
+    beats_autograd = True
+
     def accumulate(self, store: GradientStore, slot: int, inputs: Tensor, gradient: Tensor) -> None:
         if self.layer.padding_idx is not None:
             gradient = gradient * (inputs != self.layer.padding_idx)[:, None]
