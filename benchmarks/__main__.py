@@ -1,6 +1,7 @@
 """Time every feature through the interface that users call, beside its peer, and print Markdown tables.
 
-Tables go to standard output and progress to standard error. Run it on an otherwise idle machine.
+Tables go to standard output and progress to standard error. Run it on an otherwise idle machine with 20 GiB of
+memory, since contenders take turns. HF_MTL_DEVICE=cuda runs it on a GPU, with BERT-base and bf16.
 """
 
 import argparse
@@ -11,7 +12,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from . import inference, measuring, rate, samplers, single, startup, steering, steps, tables
+from . import generating, inference, measuring, rate, samplers, single, startup, steering, steps, tables, whole_runs
 from .settings import Settings, smoke_settings
 
 SECTIONS: dict[str, Callable[[Settings], Iterator[str]]] = {
@@ -21,15 +22,13 @@ SECTIONS: dict[str, Callable[[Settings], Iterator[str]]] = {
     "noise": steering.section,
     "rate": rate.section,
     "inference": inference.section,
+    "generating": generating.section,
+    "whole": whole_runs.section,
     "single": single.section,
     "shapes": steps.shapes,
     "bf16": steps.mixed_precision,
     "compiled": steps.compiled_peers,
 }
-ELSEWHERE = (
-    "Timed apart, since they train to the end: `audit` against cleanlab by `python -m benchmarks.audit` (target 4×), "
-    "and `group` against exhaustive search by `python -m benchmarks.grouping`."
-)
 
 
 def _options(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -48,7 +47,7 @@ def _options(argv: Sequence[str] | None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> int:
     """A section that fails does not cost the later ones, but the exit status is then 1."""
     options, status = _options(argv), 0
-    print(f"{measuring.machine()}. Rounds: {options.rounds}.\n\n{tables.LEGEND}\n\n{ELSEWHERE}")
+    print(f"{measuring.machine()}. Rounds: {options.rounds}.\n\n{tables.LEGEND}")
     if options.smoke:
         print("\n**A smoke run: the figures mean nothing.**")
     with tempfile.TemporaryDirectory() as folder:

@@ -29,9 +29,10 @@ def build(name: str, workload: Workload, arguments: dict[str, Any]) -> Trainer:
         )
         for number, task in enumerate(workload.tasks)
     ]
+    choice = {"name": sampler or "all"} | ({"shares": {task.name: 1 for task in tasks}} if sampler == "fixed" else {})
     return MultiTaskTrainer(
         workload.model,
-        MultiTaskConfig(**arguments, gradient_method=method, sampler=sampler or "all", max_length=workload.max_length),
+        MultiTaskConfig(**arguments, gradient_method=method, sampler=choice, max_length=workload.max_length),
         train_dataset={task.name: task.rows for task in workload.tasks},
         tasks=tasks,
     )

@@ -1,4 +1,4 @@
-"""What the speed benchmarks run on: the CPU, or with HF_MTL_DEVICE=cuda a GPU.
+"""What the benchmarks run on: the CPU, or with HF_MTL_DEVICE=cuda a GPU.
 
 An environment variable, so that every contender's process knows.
 """

@@ -19,6 +19,7 @@ from hf_mtl.cli.console import library_messages
 from hf_mtl.recipe import Recipe
 
 from . import shared_data
+from .device import ON_CPU
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
 TASKS = {  # the data set, and its columns
@@ -31,20 +32,21 @@ TASKS = {  # the data set, and its columns
 }
 ROWS = {"train": 800, "validation": 300, "test": 300}
 SETTINGS = {
-    **{"sampler": "all", "loss_scaling": "none", "gradient_method": "sum", "use_cpu": True, "max_length": 48},
+    **{"sampler": "all", "loss_scaling": "none", "gradient_method": "sum", "use_cpu": ON_CPU, "max_length": 48},
     **{"max_steps": 100, "warmup_steps": 10, "per_device_train_batch_size": 8, "learning_rate": 5e-4},
 }
 METHODS = ("pace", "tag_first_order", "tag", "hoa")
 
 
-def write_data(folder: Path) -> Recipe:
+def write_data(folder: Path, count: int = len(TASKS)) -> Recipe:
+    tasks = dict(list(TASKS.items())[:count])
     sources = {split: {} for split in (*ROWS, "trusted")}
-    for name, (source, columns) in TASKS.items():
+    for name, (source, columns) in tasks.items():
         for split, rows in ROWS.items():
             path = sources[split][name] = folder / "data" / f"{name}-{split}.jsonl"
             if not path.exists():
                 shared_data.load(source, split).select_columns(columns).shuffle(0).select(range(rows)).to_json(path)
-    return Recipe(MODEL, [{"name": name} for name in TASKS], sources, SETTINGS | {"output_dir": str(folder)})
+    return Recipe(MODEL, [{"name": name} for name in tasks], sources, SETTINGS | {"output_dir": str(folder)})
 
 
 def average_grouping(networks: list[dict]) -> dict[str, float]:

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from cleanlab.filter import find_label_issues
 from datasets import Dataset
 from sklearn.model_selection import KFold
 from transformers import PrinterCallback, TrainerCallback
@@ -22,6 +21,7 @@ import hf_mtl
 from hf_mtl import MultiTaskConfig, MultiTaskTrainer, Task
 
 from . import shared_data
+from .device import ON_CPU
 
 TINY = "google/bert_uncased_L-2_H-128_A-2"
 MINI = "sentence-transformers/all-MiniLM-L6-v2"
@@ -87,6 +87,7 @@ class Runs:
     seed: int
     learning_rate: float
     model: str = TINY
+    steps: int = STEPS
 
     def path(self, *parts: Any) -> Path:
         folder = self.folder / f"{Path(self.model).name}-{self.learning_rate}-{self.name}-{self.seed}"
@@ -112,10 +113,10 @@ class Runs:
         return with_gold(self.rows.select(self.checked_rows(checked))) if checked else None
 
     def config(self, folder: str, **settings: Any) -> MultiTaskConfig:
-        usual: dict[str, Any] = {"max_steps": STEPS, "learning_rate": self.learning_rate, "max_length": 64}
-        usual["per_device_train_batch_size"] = BATCH
-        if self.model != TINY:  # nearly twice as fast, also on a recent CPU
-            usual |= {"bf16": True, "use_cpu": not torch.cuda.is_available()}
+        usual: dict[str, Any] = {"max_steps": self.steps, "learning_rate": self.learning_rate, "max_length": 64}
+        usual |= {"per_device_train_batch_size": BATCH, "use_cpu": ON_CPU}
+        if self.model == MINI:  # nearly twice as fast, also on a recent CPU
+            usual["bf16"] = True
         quiet: dict[str, Any] = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
         return MultiTaskConfig(folder, seed=self.seed, **quiet, **usual | settings)
 
@@ -164,7 +165,7 @@ class Runs:
 
     @kept
     def trusted_only(self, checked: int) -> Result:
-        return self.scores(*self.train(self.trusted(checked), max_steps=STEPS // 3))
+        return self.scores(*self.train(self.trusted(checked), max_steps=self.steps // 3))
 
     @kept
     def fine_tuned(self, first: str, checked: int | str) -> Result:
@@ -185,7 +186,7 @@ class Runs:
         began = time.process_time()
         probabilities = np.zeros((len(self.rows), len(self.task.labels or ())))
         for seen, unseen in KFold(FOLDS, shuffle=True, random_state=self.seed).split(probabilities):
-            trainer, _ = self.train(self.rows.select(seen), max_steps=STEPS * (FOLDS - 1) // FOLDS)
+            trainer, _ = self.train(self.rows.select(seen), max_steps=self.steps * (FOLDS - 1) // FOLDS)
             logits = trainer.predict(self.rows.select(unseen)).predictions["task"]
             probabilities[unseen] = torch.from_numpy(logits).softmax(1)
         return {"seconds": time.process_time() - began, "probabilities": probabilities.tolist()}
@@ -197,6 +198,8 @@ class Runs:
     @kept
     def cleanlab(self) -> Result:
         """Retrain without the rows that cleanlab flags."""
+        from cleanlab.filter import find_label_issues  # which the tests do not install
+
         wrong = find_label_issues(self.label_ids, np.array(self.cross_validated()["probabilities"]), n_jobs=1)
         return self.scores(*self.train(self.rows.select(np.flatnonzero(~wrong))), keep="cleanlab.pt")
 

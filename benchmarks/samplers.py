@@ -1,4 +1,4 @@
-"""What the learning samplers add to a step, on the same batches as `proportional`."""
+"""What the samplers add to a step, on the same batches as `proportional`."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -12,6 +12,7 @@ from .timing import compare
 from .workload import Workload, real_tasks
 
 Plan = dict[str, int]
+_FREE = ("exp3", "counterfactual", "temperature", "uniform", "fixed")  # to choose any task
 
 
 class _Replay(TrainerCallback):
@@ -38,14 +39,15 @@ def build(plans: Sequence[Plan], sampler: str, workload: Workload, arguments: di
 
 
 def section(settings: Settings) -> Iterator[str]:
-    schedule = settings.schedule(4, 12)
+    schedule = settings.schedule(4, 24)
     tasks = real_tasks("mixed", 4, schedule.steps * settings.batch_size)
     workload = Workload(settings.encoder, tasks, schedule.steps, settings.batch_size, settings.max_length)
     primary, *auxiliaries = names = [task.name for task in tasks]
-    for sampler, title, plans in (
-        ("exp3", "One of four tasks a step", [{name: 1} for name in names]),
-        ("flad", "The primary and one of three auxiliaries a step", [{primary: 1, name: 1} for name in auxiliaries]),
+    for others, title, plans in (
+        (_FREE, "One of four tasks a step", [{name: 1} for name in names]),
+        (["flad"], "The primary and one of three auxiliaries a step", [{primary: 1, name: 1} for name in auxiliaries]),
     ):
-        timings = compare(partial(build, plans), [sampler, "proportional"], workload, schedule, settings.rounds)
-        table = tables.training_table(timings, {sampler: {"proportional": 0.9}, "proportional": {}}, len(plans[0]))
+        timings = compare(partial(build, plans), [*others, "proportional"], workload, schedule, settings.rounds)
+        targets = {sampler: {"proportional": 0.9} for sampler in others} | {"proportional": {}}
+        table = tables.training_table(timings, targets, len(plans[0]))
         yield f"{tables.heading(f'{title}, with `sum`', workload, schedule)}\n\n{table}"

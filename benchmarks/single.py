@@ -54,8 +54,8 @@ def _two_tasks(settings: Settings, title: str, model: str, kind: str, pools: Seq
     schedule, size = settings.schedule(1, 3, seconds=5), settings.batch_size
     tasks = [replace(pool, rows=pool.rows.take(schedule.steps * size)) for pool in pools]
     workload = OneHeadWorkload(model, tasks, schedule.steps, size, settings.max_length, kind)
-    timings = compare(build, ["projection", "loop"], workload, schedule, settings.rounds)
-    table = tables.training_table(timings, {"projection": {"loop": 1}}, 2)
+    timings = compare(build, ["projection", "loop", "stock"], workload, schedule, settings.rounds)
+    table = tables.training_table(timings, {"projection": {"loop": 1, "stock": 1}}, 2)
     return f"{tables.heading(f'Two tasks, {title}', workload, schedule)}\n\n{table}"
 
 
@@ -65,6 +65,8 @@ def section(settings: Settings) -> Iterator[str]:
     news = task_rows("agnews_crowd", rows)
     yield _one_task(settings, "encoder", settings.encoder, "classification", news, settings.schedule(2, 8))
     yield _one_task(settings, "tiny encoder", settings.tiny_encoder, "classification", news, settings.schedule(10, 50))
+    questions, title = task_rows("trec", rows), "tiny encoder, short texts"
+    yield _one_task(settings, title, settings.tiny_encoder, "classification", questions, settings.schedule(10, 50))
     texts = [task_rows(name, rows, label="text", classes=False) for name in ("sst2", "trec")]
     directions = (("source", "target"), ("target", "source"))
     translations = [task_rows("multi30k", rows, *columns, classes=False) for columns in directions]

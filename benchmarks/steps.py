@@ -78,8 +78,9 @@ def compiled_peers(settings: Settings) -> Iterator[str]:
 def shapes(settings: Settings) -> Iterator[str]:
     names = ["projection", "loop", "stock"]
     tiny = replace(settings, encoder=settings.tiny_encoder)
-    yield case(tiny, [*names, "sum"], 4, "mixed", settings.schedule(8, 16))
-    yield case(settings, [*names, "unit_norm"], 4, "short", settings.schedule(2, 4))
+    yield case(tiny, [*names, "sum"], 4, "mixed", settings.schedule(10, 30))
+    yield case(settings, [*names, "unit_norm", "fade", "torchjd:UPGrad"], 4, "short", settings.schedule(2, 8))
+    yield case(tiny, names, 4, "short", settings.schedule(10, 50))
     yield case(settings, names, 2, "mixed", settings.schedule(2, 3))
     yield case(settings, names, 4, "long", settings.schedule(1, 3, seconds=5))
     halved = replace(settings, batch_size=settings.batch_size // 2)

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from datasets import Dataset, concatenate_datasets
 from sklearn.metrics import roc_auc_score
 
@@ -19,6 +18,7 @@ from hf_mtl.analysis import audit_texts
 from hf_mtl.analysis.audit import audit
 
 from . import shared_data
+from .device import ON_CPU
 from .recipe_runs import kept, run_recipe
 
 FAULTS = {
@@ -27,7 +27,7 @@ FAULTS = {
     "either": ["misaligned", "wrong_language"],
 }
 SHORT = {"max_length": 64, "per_device_train_batch_size": 8, "learning_rate": 3e-4}
-PRECISION = {"bf16": True, "use_cpu": not torch.cuda.is_available()}
+PRECISION = {"bf16": True, "use_cpu": ON_CPU}
 TRUSTED_ROWS, SCORED_ROWS = 64, 128
 METHODS: dict[str, dict[str, Any]] = {
     "plain": {},

@@ -1,4 +1,4 @@
-"""Faster CPU forms of the two operations that dominate a step: matrix products and dropout."""
+"""Faster forms of the operations that dominate a step, above all matrix products and dropout on CPU."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 _SMALLEST_PRODUCT = 2**21  # multiplications, below which calling oneDNN costs more than it saves
@@ -130,13 +131,15 @@ def _is_trained(layer: nn.Module) -> bool:
 
 
 def faster_forwards(model: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
-    """Replacements for the model's active dropout layers, and for the linear layers that need no gradient now."""
+    """Replacements for the model's active dropout, GPT-2's activation, and linear layers that need no gradient now."""
     forwards: dict[nn.Module, Callable[..., Any]] = {}
     modules = [model]
     for module in modules:  # `modules()` builds every name, which a single text would notice
         modules += [child for child in module._modules.values() if child is not None]
         if type(module) is nn.Dropout and module.training:
             forwards[module] = partial(dropout, probability=module.p)
+        elif type(module) is NewGELUActivation:  # the same formula in one pass, not eight
+            forwards[module] = partial(functional.gelu, approximate="tanh")
         elif type(module) in (nn.Linear, Conv1D) and not (torch.is_grad_enabled() and _is_trained(module)):
             forwards[module] = partial(constant_linear if type(module) is nn.Linear else constant_conv1d, module)
     return forwards

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from .. import kernels
 from ..data.rows import RowSource
 from ..tasks import Task
 from .model import MultiTaskModel
@@ -29,15 +30,16 @@ def generate(
     for batch in (order[start : start + size] for start in range(0, len(order), size)):
         inputs = padded_inputs(prompts.take(index[batch]), model.backbone, left=continues)
         given = inputs["input_ids"].shape[1] if continues else 1
-        ids = stock.generate(
-            **{name: values for name, values in inputs.items() if name != "token_type_ids"},
-            max_new_tokens=max(min(task.max_length, positions - given), 1),
-            max_length=None,
-            do_sample=False,
-            use_cache=True,
-            eos_token_id=ends or None,
-            pad_token_id=model.config.pad_token_id,
-        )
+        with kernels.replaced_forwards(kernels.faster_forwards(stock)):
+            ids = stock.generate(
+                **{name: values for name, values in inputs.items() if name != "token_type_ids"},
+                max_new_tokens=max(min(task.max_length, positions - given), 1),
+                max_length=None,
+                do_sample=False,
+                use_cache=True,
+                eos_token_id=ends or None,
+                pad_token_id=model.config.pad_token_id,
+            )
         for row, text in zip(
             batch, model.tokenizer.batch_decode(ids[:, given:], skip_special_tokens=True), strict=True
         ):

@@ -32,8 +32,13 @@ class Answer(NamedTuple):
 
     part: int
     task: str
-    logits: Tensor  # [units, outputs]
+    filled_logits: Tensor  # a language model's may end with filler rows
     unit_rows: np.ndarray  # [units] rows of the pack
+
+    @property
+    def logits(self) -> Tensor:
+        """[units, outputs]"""
+        return self.filled_logits[: len(self.unit_rows)]
 
 
 class MultiTaskModel(nn.Module):
@@ -250,7 +255,7 @@ class MultiTaskModel(nn.Module):
                 spare = kernels.filler(len(tokens))
                 features = nn.functional.pad(features, (0, 0, 0, spare))
                 mark(pack.token_rows[extended(tokens, spare) + pack.first_tokens[number]])
-                outputs.append(head(features)[: len(tokens)])
+                outputs.append(head(features))
             else:
                 mark(pack.token_rows[tokens + pack.first_tokens[number]])
                 outputs.append(head(features, choices=task.spec.reads == "sequences"))

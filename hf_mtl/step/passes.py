@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..data.feed import Batch
@@ -20,6 +21,7 @@ from ..gradients.store import GradientStore
 from ..gradients.team import Team
 from ..modeling.families import family
 from ..modeling.model import Answer, MultiTaskModel
+from ..tasks import BLANK
 
 MicroBatches = Sequence[Sequence[Batch]]
 
@@ -155,8 +157,14 @@ class Passes:
         for answer in answers:
             batch, task = pack.parts[answer.part], self.model.task(answer.task)
             assert isinstance(batch, Batch)
-            targets = batch.targets(task).to(answer.logits.device, non_blocking=True)
-            found.append((answer, task.spec.loss(task, answer.logits[: len(targets)], targets, self._label_smoothing)))
+            targets = batch.targets(task).to(answer.filled_logits.device, non_blocking=True)
+            count = len(targets)
+            if task.spec.language_model:  # the gradient of a slice would be another copy of the largest tensor
+                logits = answer.filled_logits
+                targets = functional.pad(targets, (0, len(logits) - count), value=BLANK)
+            else:
+                logits = answer.logits[:count]
+            found.append((answer, task.spec.loss(task, logits, targets, self._label_smoothing)[:count]))
         return found
 
     def terms(self, pack: Pack, routes: Mapping[str, Route], sums: Tensor, mark: Mark) -> list[Term]:
