@@ -105,6 +105,10 @@ class Loop(Looping, Stock):
 class DoubleBackward(Stock):
     """Masks the first task's losses by the second's gradient c: ⟨∇ℓᵢ, c⟩ is the derivative of ⟨∇ Σ zᵢℓᵢ, c⟩ in zᵢ."""
 
+    def __init__(self, workload: OneHeadWorkload, arguments: dict[str, Any]) -> None:
+        super().__init__(workload, arguments)
+        self.model.stock.use_kernels = False  # on a GPU, the Hub's have no second derivative
+
     def training_step(self, model: _SummedLosses, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         model.train()
         inputs = self._prepare_inputs(inputs)

@@ -149,6 +149,7 @@ class TorchJD(Stock):
         self, workload: Workload, arguments: dict[str, Any], *, chunk_size: int | None = 1, concatenated: bool = False
     ) -> None:
         super().__init__(workload, arguments, concatenated=concatenated)
+        self.model.backbone.use_kernels = False  # on a GPU, the Hub's need not survive several backward passes
         self.aggregator = DualProj(pref_vector=torch.eye(len(workload.tasks), device=DEVICE)[0])
         self.chunk_size = chunk_size
 

@@ -1,6 +1,7 @@
 """Write a file whole or not at all: neither a reader in another process nor a kill finds a part of it."""
 
 import json
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,8 @@ def drafted(path: Path) -> Iterator[Path]:
     draft = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         yield draft
+        if path.exists():
+            shutil.copymode(path, draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -33,3 +33,9 @@ def tiny_bert(tmp_path_factory):
     toys.backbone("bert").save_pretrained(folder)
     toys.tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+@pytest.fixture
+def as_long_texts(monkeypatch):
+    """The last layer leaves out unread queries even in the toys' short sentences."""
+    monkeypatch.setattr("hf_mtl.modeling.attention.LONG", 0)

@@ -45,7 +45,11 @@ def only(recipe: Recipe, names: Collection[str]) -> Recipe:
 
 def _for_kept_tasks(option: Any, kept: list[bool]) -> Any:
     """A list, such as TorchJD's `pref_vector`, has one number for each trained task."""
-    return list(itertools.compress(option, kept)) if isinstance(option, list) and len(option) == len(kept) else option
+    if not isinstance(option, list) or len(option) != len(kept):
+        return option
+    if not all(option):
+        raise UserError(f"With the zeros in {option}, a group of those tasks would learn nothing. Make them positive.")
+    return list(itertools.compress(option, kept))
 
 
 def _has_auxiliary(tasks: list[dict[str, Any]]) -> bool:

@@ -54,6 +54,10 @@ def check_data(
             if len(problems) == before:
                 splits[name] = _Split(task, name, where, dataset, scan_inputs(dataset, columns), Labels(task, dataset))
                 problems += splits[name].problems()
+                # The training file was judged whole, with its held-out rows, when the task was resolved.
+                judged = task.name in train and source_name(train[task.name], "the train data") == where
+                if not judged and not any(problem.is_error for problem in problems[before:]):
+                    problems += splits[name].ambiguities()
         for first, second in _KEPT_APART:
             if first in splits and second in splits:
                 problems += splits[first].overlap(splits[second])
@@ -90,8 +94,6 @@ class _Split:
             return
         targets, faults = self.labels.encode(self.inputs)
         yield from self._faults(faults)
-        if not faults and self.name != "train":  # whose labels the task was resolved from
-            yield from self._ambiguities()
         if len(empty := np.flatnonzero(self.empty & self.labels.labelled)):
             advice = "there is a label but no text. Fill in the text, or delete the row."
             yield self._problem(advice, empty, is_error=len(empty) == self.labels.labelled.sum())
@@ -111,7 +113,7 @@ class _Split:
             later = " Later rows were not checked." if len(rows) == MAX_BAD_CELLS else ""
             yield self._of_task(f"these labels cannot be read either.{later}", rest, is_error=True)
 
-    def _ambiguities(self) -> list[Problem]:
+    def ambiguities(self) -> list[Problem]:
         found: list[Problem] = []
         column = LabelColumn(self.dataset, require_column(self.task, "label", self.dataset.column_names))
         with collecting(found, self.where, self.name):

@@ -93,13 +93,13 @@ class _Tap(torch.autograd.Function):
 class OnePassEngine(LoopEngine):
     """One backward pass for all slots whose rows are their own.
 
-    Rows do not interact, so each token's output gradient already belongs to one slot. Layers run with constant
-    weights, and their weight gradients are summed over each slot's tokens separately.
+    Rows do not interact, so each token's output gradient already belongs to one slot. Layers with a rule run with
+    constant weights, and their weight gradients are summed over each slot's tokens separately.
     """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
-        # A weight held by a module that is no layer is caught after backward, if it is used at all.
+        # A weight held by a module that is no layer cannot be split. That is caught after backward, if it is used.
         layers = (module for module in model.modules() if next(module.children(), None) is None)
         rules = [rule for rule in map(rule_for, layers) if rule.trained]
         dense = {p for rule in rules if not isinstance(rule, EmbeddingRule) for p in rule.trained.values()}

@@ -182,7 +182,9 @@ class GradientStore:
 
         With `per_tensor`, one such matrix for each parameter.
         """
-        if per_tensor:
+        if not self.shared:  # a callback has frozen them all
+            gram = self._like.new_zeros((0,) * per_tensor + (self.slots, self.slots))
+        elif per_tensor:
             gram = torch.stack([_gram(block) for _, _, block in self._blocks()])
         else:
             gram = _gram(self._matrix[:, self._share])
@@ -224,7 +226,7 @@ class GradientStore:
             self._combined = self._like.new_empty(self._buffer.shape[1])
         combined = self._combined[: self._matrix.shape[1]]
         spans = [own for _, own, _ in self._blocks()] if coefficients.ndim == 2 else [self._share]
-        for own, weights in zip(spans, coefficients.to(self._like).view(len(spans), -1), strict=True):
+        for own, weights in zip(spans, coefficients.to(self._like).view(len(spans), self.slots), strict=True):
             torch.mv(self._matrix[:, own].T, weights, out=combined[own])
         heads = {
             p: gradient * factor

@@ -35,7 +35,7 @@ class GradientMethod(Stateful):
     per_tensor = False  # `weigh` gets [tensors, K, K] and returns [tensors, K]
     uses_roles = False  # samplers draw among the primaries and among the auxiliaries separately
     compares_peers = False  # samplers draw at least two distinct tasks
-    shared_encoder = False  # the Gram matrix is of the gradients at the encoder's output
+    shared_encoder = False  # the Gram matrix is of the gradients at the encoder's output; never `per_tensor`
 
     def check(self, tasks: StepTasks) -> None:
         """Raise `UserError` if the run's trained tasks do not suit this method. Called once, before step 1."""

@@ -14,7 +14,7 @@ from transformers import AttentionInterface
 from .. import kernels
 
 PACKED_ATTENTION = "hf_mtl_packed"
-_SHORT = 32  # tokens in a sequence, below which choosing queries costs more than answering all
+LONG = 32  # tokens in a sequence, from which on choosing queries costs less than answering all
 
 # Given a bucket's number, queries and keys, what to add to its attention scores.
 Bias = Callable[[int, Tensor, Tensor], Tensor]
@@ -131,7 +131,7 @@ class Buckets:
     def asked_by(self, tokens: np.ndarray) -> "Buckets":
         """For attention without positions: only these tokens, and each sequence's first, get their true output."""
         starts, lengths, count = self._queries
-        if len(starts) == 1 or lengths.max() < _SHORT:
+        if len(starts) == 1 or lengths.max() < LONG:
             return self
         among = np.union1d(tokens, starts)
         firsts = among.searchsorted(starts)

@@ -10,6 +10,7 @@ from ..data.packing import Mark, Pack, Part
 from ..data.rows import Rows, positions
 from ..gradients.engine import LoopEngine, OnePassEngine, Term, Unsplittable
 from ..gradients.store import GradientStore
+from ..modeling.attention import LONG
 from ..modeling.model import MultiTaskModel
 
 
@@ -33,8 +34,8 @@ def _probe(model: MultiTaskModel, engine: OnePassEngine) -> None:
     """Compare the engine with plain autograd on made-up rows, tensor by tensor."""
     names = list({(task.spec.name, task.covariance_alignment): task.name for task in model.tasks}.values())
     names = names if len(names) > 1 else [model.tasks[0].name, model.tasks[-1].name]
-    window = getattr(model.config, "sliding_window", None) or 0
-    limits = [min(window + 11, model.task(name).max_length or window + 11) for name in names]
+    longest = max((getattr(model.config, "sliding_window", None) or 0) + 11, LONG)
+    limits = [min(longest, model.task(name).max_length or longest) for name in names]
     parts = [
         _made_up(model, name, min(limits[slot], 7 if slot else limits[0]), slot) for slot, name in enumerate(names)
     ]
@@ -68,7 +69,8 @@ def _made_up(model: MultiTaskModel, name: str, longest: int, seed: int) -> Part:
     """Two rows of two sequences each, with units in the second."""
     config, lengths = model.config, np.array([longest, 3, 2, 4])
     end = getattr(config, "eos_token_id", None) if config.is_encoder_decoder else None
-    ordinary = np.setdiff1d(np.arange(min(config.vocab_size, 1000)), [config.pad_token_id or 0, end or 0])
+    padding = getattr(model.get_input_embeddings(), "padding_idx", None)  # MPNet's is not its config's
+    ordinary = np.setdiff1d(np.arange(min(config.vocab_size, 1000)), [config.pad_token_id or 0, padding or 0, end or 0])
     ids = np.random.default_rng(seed).choice(ordinary, lengths.sum())
     if end is not None:
         ids[lengths.cumsum() - 1] = end

@@ -1,7 +1,7 @@
 """What the kinds with a language-model head share. A unit is one predicted token."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -49,8 +49,9 @@ class LanguageKind(SequenceKind):
 
     def generates(self, task: "Task") -> bool:
         """Whether scoring needs generated texts."""
-        named = task.metric if isinstance(task.metric, list | tuple) else [task.metric or "perplexity"]
-        return any((own.get("name") if isinstance(own, Mapping) else own) != "perplexity" for own in named)
+        from .scoring import requested_metrics
+
+        return any(metric != "perplexity" for metric, _ in requested_metrics(task))
 
     def metrics(self, task: "Task", predictions: Sequence[Any], cells: Sequence[Any]) -> dict[str, float]:
         from .text_metrics import GenerationScores, compute

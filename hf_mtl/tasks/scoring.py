@@ -21,7 +21,7 @@ def score(task: Task, predictions: Sequence[Any], cells: Sequence[Any]) -> dict[
     if not own:
         return {}
     scores: dict[str, float] = {}
-    for metric, options in _requests(task):
+    for metric, options in requested_metrics(task):
         if metric in task.spec.metric_names and not _module_options(options):
             scores.update({metric: own[metric]} if metric in own else {})  # a perplexity needs no predictions
             continue
@@ -36,13 +36,13 @@ def headline(task: Task, scores: Mapping[str, float]) -> float:
     name, value = next(iter(scores.items()), ("", math.nan))
     if name == "perplexity":
         return 1 / value
-    options = next((options for _, options in _requests(task)), {})
+    options = next((options for _, options in requested_metrics(task)), {})
     return value if options.get("greater_is_better", not _LOWER_IS_BETTER.search(name)) else -value
 
 
 def load_metrics(task: Task) -> None:
     """Load the metrics that a resolved task names and try them on made-up rows, so that none fails after training."""
-    for metric, options in _requests(task):
+    for metric, options in requested_metrics(task):
         if metric in task.spec.metric_names and not _module_options(options):
             continue
         rows = _trial_rows(task)
@@ -58,7 +58,7 @@ def load_metrics(task: Task) -> None:
             raise task.error(f"the metric {_name(metric)!r} gives no single number. Set an option such as `average`.")
 
 
-def _requests(task: Task) -> list[tuple[Any, dict[str, Any]]]:
+def requested_metrics(task: Task) -> list[tuple[Any, dict[str, Any]]]:
     """Each named metric or module, with its options."""
     if task.metric is None:
         return []

@@ -74,6 +74,8 @@ def test_a_group_keeps_its_own_part_of_a_list_by_task(three_tasks, tmp_path):
     methods = [Recipe.load(model["recipe"]).settings["gradient_method"] for model in found["models"]]
     assert methods == [method | {"pref_vector": [3, 1]}, "sum"]
     assert found["measure"] == "score"
+    with pytest.raises(hf_mtl.UserError, match="would learn nothing"):
+        hf_mtl.group(three_tasks, budget=2, **settings | {"gradient_method": method | {"pref_vector": [1, 0, 0]}})
 
 
 def test_groups_overlap_and_an_edited_recipe_is_kept(three_tasks, tmp_path):

@@ -1,10 +1,12 @@
 import random
 
+import numpy as np
 import pytest
 from datasets import Dataset
 
 from hf_mtl import Task, UserError
 from hf_mtl.checks import check_data, enforce
+from hf_mtl.places import select_rows
 from hf_mtl.tasks import resolve_task
 
 
@@ -105,3 +107,10 @@ def test_a_number_that_may_be_thousands_is_refused_in_any_split(split):
     (found,) = problems(train, **{split: table("de", ["900", "1,250"])})
     assert found.is_error and f"the {split} data" in found.message and "may be thousands" in found.message
     assert problems(train, **{split: table("de", ["900,5", "1,250"])}) == []
+
+
+def test_held_out_rows_are_read_as_their_whole_file_is():
+    whole = table("abcd", ["3,5", "1,125", "2,125", "4,250"])
+    whole.info.description = "scores.csv"
+    train, validation = (select_rows(whole, np.array(rows)) for rows in ([0, 1], [2, 3]))
+    assert check_data([resolve_task(Task("t"), whole)], {"t": train}, {"t": validation}) == []

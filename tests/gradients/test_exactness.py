@@ -5,9 +5,11 @@ import torch
 from torch import nn
 
 from hf_mtl import Task
+from hf_mtl.modeling.attention import Buckets
 from tests import reference, toys
 
 COVERED = ["bert", "roberta", "distilbert", "modernbert"]
+pytestmark = pytest.mark.usefixtures("as_long_texts")
 
 
 def check_against_stock_models(tmp_path, model, tasks, train, *, fast, **settings):
@@ -46,6 +48,27 @@ def test_products_large_enough_for_the_blocked_kernels(tmp_path):
     tasks = toys.four_tasks()
     model = toys.backbone(hidden_size=264, intermediate_size=300, initializer_range=0.05)
     check_against_stock_models(tmp_path, model, tasks, toys.datasets(tasks, 20), fast=True)
+
+
+def test_a_single_gradient_from_rules_and_autograd_together(tmp_path):
+    tasks = toys.four_tasks()
+    model, train = (
+        toys.backbone(hidden_size=200, intermediate_size=330, initializer_range=0.05),
+        toys.datasets(tasks, 20),
+    )
+    trainer, seen = toys.observe_one_step(tmp_path / "run", tasks, train, model=model)
+    assert seen.stepper.step.store.slots == 1
+    parameters, expected = list(trainer.model.parameters()), reference.task_gradients(trainer.model, train, tmp_path)[1]
+    total = sum(reference.flat(gradient, parameters) for gradient in expected.values())
+    assert toys.relative_error(reference.flat(seen.updates[0], parameters), total) < 1e-5
+
+
+def test_the_probe_sees_a_fault_that_only_long_texts_would_meet(tmp_path, monkeypatch, caplog):
+    monkeypatch.undo()
+    asked_by = Buckets.asked_by
+    monkeypatch.setattr(Buckets, "asked_by", lambda buckets, tokens: asked_by(buckets, tokens[:1]))
+    toys.trainer(tmp_path, max_steps=1).train()
+    assert "differed from the plain one" in caplog.text
 
 
 @pytest.mark.parametrize("family", COVERED)

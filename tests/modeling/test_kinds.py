@@ -119,7 +119,7 @@ def stock_loss(stock, task, dataset, words, batch):
 
 
 @pytest.mark.parametrize("family", SERVED)
-def test_gradients_equal_each_tasks_stock_export(tmp_path, family):
+def test_gradients_equal_each_tasks_stock_export(tmp_path, family, as_long_texts):
     trainer = build(
         tmp_path / "run",
         family,

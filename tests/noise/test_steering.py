@@ -38,6 +38,7 @@ def explicit(loss, parameters):
         ("albert", "tags", "row"),
     ],
 )
+@pytest.mark.usefixtures("as_long_texts")
 def test_masking_equals_explicit_per_example_gradients(tmp_path, monkeypatch, family, name, unit, dropout):
     calls, masked_backward = [], Passes.masked_backward
 

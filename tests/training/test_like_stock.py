@@ -322,13 +322,15 @@ def test_a_token_for_loading_reaches_no_log(tmp_path):
     assert arguments.model_init_kwargs == {"token": "hf_secret"}
 
 
-def test_a_callback_may_freeze_and_thaw_layers(tmp_path):
+@pytest.mark.parametrize("part", ["encoder.layer.0", ""])
+@pytest.mark.parametrize("method", ["metabalance", "projection", "sum"])
+def test_a_callback_may_freeze_and_thaw_layers(tmp_path, part, method):
     class Freezer(TrainerCallback):
         def on_step_begin(self, args, state, control, model, **kwargs):
-            model.backbone.encoder.layer[0].requires_grad_(state.global_step != 1)
+            model.backbone.get_submodule(part).requires_grad_(state.global_step != 1)
 
     trainer = toys.trainer(
-        tmp_path, toys.four_tasks(("tags",)), gradient_method="metabalance", given={"callbacks": [Freezer()]}
+        tmp_path, toys.four_tasks(("tags",)), gradient_method=method, given={"callbacks": [Freezer()]}
     )
     seen = toys.Gradients(trainer)
     trainer.train()
