@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 _SMALLEST_PRODUCT = 2**21  # multiplications, below which calling oneDNN costs more than it saves
 LARGE_WEIGHT = 2**16  # elements, from which on it also pays for a weight's gradient
 _GRADIENT_BLOCK = 64
+_LONGEST_RUN = 960  # tokens, whose transposed copy still fits the cache
 
 # On AMD processors torch's default float32 product (MKL) runs at under half of oneDNN's rate.
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -81,8 +82,10 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, *, fresh: bool) -> N
     """Add `left.T @ right` to `total`, or overwrite it if it is `fresh`."""
     blocked = len(left) - len(left) % _GRADIENT_BLOCK if _suits_onednn(left) and total.numel() >= LARGE_WEIGHT else 0
     if blocked:
-        product = _onednn_linear(left[:blocked].T, right[:blocked].T)
-        total.copy_(product) if fresh else total.add_(product)
+        for start in range(0, blocked, _LONGEST_RUN):
+            run = slice(start, min(start + _LONGEST_RUN, blocked))
+            product = _onednn_linear(left[run].T, right[run].T)
+            total.copy_(product) if fresh and not start else total.add_(product)
         if blocked < len(left):
             total.addmm_(left[blocked:].T, right[blocked:])
     elif left.dtype == total.dtype:

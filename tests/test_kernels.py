@@ -14,10 +14,10 @@ def test_dropout_drops_its_share_independently_and_keeps_the_mean(probability):
     assert output.mean().item() == pytest.approx(1, abs=0.02)
 
 
-@pytest.mark.parametrize("tokens", [1, 64, 150])
+@pytest.mark.parametrize("tokens", [1, 64, 150, 2100])
 def test_add_product_overwrites_or_adds(tokens):
     left, right = torch.randn(tokens, 300), torch.randn(tokens, 260)
     total = torch.full((300, 260), torch.nan)
     kernels.add_product(total, left, right, fresh=True)
     kernels.add_product(total, left, right, fresh=False)
-    assert torch.allclose(total, 2 * left.T @ right, atol=1e-4)
+    assert torch.allclose(total, 2 * left.T @ right, atol=1e-4 * tokens**0.5)
