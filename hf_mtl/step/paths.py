@@ -70,7 +70,8 @@ def _made_up(model: MultiTaskModel, name: str, longest: int, seed: int) -> Part:
     config, lengths = model.config, np.array([longest, 3, 2, 4])
     end = getattr(config, "eos_token_id", None) if config.is_encoder_decoder else None
     padding = getattr(model.get_input_embeddings(), "padding_idx", None)  # MPNet's is not its config's
-    ordinary = np.setdiff1d(np.arange(min(config.vocab_size, 1000)), [config.pad_token_id or 0, padding or 0, end or 0])
+    # Not only the first ids: those are often untrained, and a text of them can magnify rounding a thousandfold.
+    ordinary = np.setdiff1d(np.arange(config.vocab_size), [config.pad_token_id or 0, padding or 0, end or 0])
     ids = np.random.default_rng(seed).choice(ordinary, lengths.sum())
     if end is not None:
         ids[lengths.cumsum() - 1] = end

@@ -63,6 +63,13 @@ def test_a_single_gradient_from_rules_and_autograd_together(tmp_path):
     assert toys.relative_error(reference.flat(seen.updates[0], parameters), total) < 1e-5
 
 
+def test_the_probe_reads_tokens_from_the_whole_vocabulary(tmp_path):
+    model, seen = toys.backbone(vocab_size=30_000), []
+    model.embeddings.word_embeddings.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0]))
+    toys.trainer(tmp_path, model=model, max_steps=1).train()
+    assert (seen[0] > 1000).float().mean() > 0.8
+
+
 def test_the_probe_sees_a_fault_that_only_long_texts_would_meet(tmp_path, monkeypatch, caplog):
     monkeypatch.undo()
     asked_by = Buckets.asked_by
