@@ -34,12 +34,12 @@ def only(recipe: Recipe, names: Collection[str]) -> Recipe:
     settings = {key: value for key, value in recipe.settings.items() if key not in spare}
     if isinstance(sampler := settings.get("sampler"), Mapping) and "shares" in sampler:
         settings["sampler"] = {**sampler, "shares": {n: s for n, s in sampler["shares"].items() if n in names}}
-    if isinstance(method := settings.get("gradient_method"), Mapping):
-        kept = [task["name"] in names for task in recipe.tasks if task.get("weight", 1)]
-        settings["gradient_method"] = {key: _for_kept_tasks(option, kept) for key, option in method.items()}
     if len(tasks) == 1:
         settings |= PLAIN_SUM
         tasks = [{key: value for key, value in tasks[0].items() if key not in ("role", "weight")}]
+    elif isinstance(method := settings.get("gradient_method"), Mapping):
+        kept = [task["name"] in names for task in recipe.tasks if task.get("weight", 1)]
+        settings["gradient_method"] = {key: _for_kept_tasks(option, kept) for key, option in method.items()}
     return dataclasses.replace(recipe, tasks=tasks, sources=sources, settings=settings)
 
 

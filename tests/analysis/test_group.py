@@ -5,6 +5,7 @@ import pytest
 import hf_mtl
 from hf_mtl import UserError, recipe
 from hf_mtl.analysis.networks import Network
+from hf_mtl.analysis.recipes import only
 from hf_mtl.recipe import Recipe
 from tests import projects, toys
 
@@ -76,6 +77,11 @@ def test_a_group_keeps_its_own_part_of_a_list_by_task(three_tasks, tmp_path):
     assert found["measure"] == "score"
     with pytest.raises(hf_mtl.UserError, match="would learn nothing"):
         hf_mtl.group(three_tasks, budget=2, **settings | {"gradient_method": method | {"pref_vector": [1, 0, 0]}})
+
+
+def test_a_task_alone_needs_no_preference(three_tasks):
+    recipe = Recipe.load(three_tasks).override(gradient_method={"name": "torchjd:UPGrad", "pref_vector": [1, 0, 0]})
+    assert only(recipe, ["tags"]).settings["gradient_method"] == "sum"
 
 
 def test_groups_overlap_and_an_edited_recipe_is_kept(three_tasks, tmp_path):
