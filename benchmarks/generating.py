@@ -9,13 +9,12 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import hf_mtl
 
-from . import measuring, tables
+from . import tables
 from .device import DEVICE
 from .one_head import multi_task_trainer, task_rows
 from .one_head_peers import OneHeadWorkload
 from .settings import Settings
-from .timing import Timing, take_turns
-from .turns import own_time, pass_turn
+from .timing import Timing, take_turns, time_calls
 
 _PREFIX, _MAX_LENGTH, _CALLS = "translate English to German: ", 48, 3
 _BATCH_SIZES = (32, 64)
@@ -43,14 +42,9 @@ def our_generator(workload: OneHeadWorkload) -> Callable[[list[str]], Any]:
 
 
 def _timed(make: Callable[[], Callable[[list[str]], Any]], texts: list[str]) -> Timing:
-    generate, seconds = make(), []
+    generate = make()
     generate(texts[:2])
-    for call in range(_CALLS):
-        pass_turn()
-        start = own_time()
-        generate(texts[call::_CALLS])
-        seconds.append(own_time() - start)
-    return Timing(seconds, measuring.peak_bytes())
+    return time_calls(*(partial(generate, texts[call::_CALLS]) for call in range(_CALLS)))
 
 
 def section(settings: Settings) -> Iterator[str]:

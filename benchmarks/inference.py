@@ -15,20 +15,19 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Prin
 import hf_mtl
 from hf_mtl.data.tokenizing import tokenize
 
-from . import measuring, tables
+from . import tables
 from .device import DEVICE, by_device
 from .one_head import multi_task_trainer, task_rows
 from .one_head_peers import OneHeadWorkload
 from .settings import Settings
 from .startup import HF_MTL, time_command
 from .stock_predict import StockPipelines
-from .timing import Timing, take_turns
-from .turns import isolated, pass_turn
+from .timing import Timing, take_turns, time_calls
+from .turns import isolated
 from .workload import TaskRows
 
 _BATCH_SIZES = (16, 32, 64, 128)
 _WARMUP_ROWS = 32
-_CALLS_IN_A_TURN = 20
 _PIPELINE_TARGET = by_device(cpu=4, gpu=6)
 
 
@@ -94,15 +93,6 @@ class Saved:
         return rows.map(encode, batched=True, remove_columns=rows.column_names)
 
 
-def _timed(*calls: Callable[[], Any]) -> Timing:
-    seconds = []
-    for number, call in enumerate(calls):
-        if number % _CALLS_IN_A_TURN == 0:
-            pass_turn()
-        seconds.append(timeit.timeit(call, number=1))
-    return Timing(seconds, measuring.peak_bytes())
-
-
 def best_batch_size(saved: Saved) -> int:
     """Of one stock pipeline, on texts from the middle of the sorted ones."""
     stock, texts = StockPipelines(saved.folder / "exports", 1), saved.texts
@@ -116,18 +106,18 @@ def _one_text(saved: Saved, ours: bool) -> Timing:
     answer, texts = saved.pipeline(ours), saved.texts
     for text in texts[-5:]:
         answer(text)
-    return _timed(*(partial(answer, text) for text in texts[:200]))
+    return time_calls(*(partial(answer, text) for text in texts[:200]), in_a_turn=20)
 
 
 def _many_texts(saved: Saved, ours: bool) -> Timing:
     answer, texts = saved.pipeline(ours), saved.texts
     answer(texts[:_WARMUP_ROWS])
-    return _timed(partial(answer, texts))
+    return time_calls(partial(answer, texts))
 
 
 def _evaluate(saved: Saved, ours: bool) -> Timing:
     saved.trainer(ours, Dataset.from_dict(saved.task.rows[:_WARMUP_ROWS])).evaluate()
-    return _timed(saved.trainer(ours, saved.task.rows).evaluate)
+    return time_calls(saved.trainer(ours, saved.task.rows).evaluate)
 
 
 def _predict(saved: Saved, ours: bool) -> Timing:
@@ -143,13 +133,13 @@ def _predict(saved: Saved, ours: bool) -> Timing:
 def _tokenise(rows: Dataset, saved: Saved, ours: bool) -> Timing:
     tokenizer = AutoTokenizer.from_pretrained(saved.folder / "exports" / saved.task.name)
     if not ours:
-        return _timed(partial(saved.mapped, rows, tokenizer))
+        return time_calls(partial(saved.mapped, rows, tokenizer))
     task = hf_mtl.MultiTaskModel.from_pretrained(saved.folder / "run").task(saved.task.name)
-    return _timed(partial(tokenize, rows, [task], tokenizer))
+    return time_calls(partial(tokenize, rows, [task], tokenizer))
 
 
 def _set_up(rows: Dataset, saved: Saved, ours: bool) -> Timing:
-    return _timed(partial(saved.trainer, ours, rows, training=True))
+    return time_calls(partial(saved.trainer, ours, rows, training=True))
 
 
 def section(settings: Settings) -> Iterator[str]:

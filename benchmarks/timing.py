@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+import timeit
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -64,6 +65,15 @@ def take_turns(jobs: Mapping[str, Callable[[], Timing]], rounds: int) -> dict[st
         runs.append(in_turns(jobs))
         print(", ".join(f"{name}: {timing.mean * 1000:.0f} ms" for name, timing in runs[-1].items()), file=sys.stderr)
     return {name: median_timing([run[name] for run in runs]) for name in jobs}
+
+
+def time_calls(*calls: Callable[[], Any], in_a_turn: int = 1) -> Timing:
+    seconds = []
+    for number, call in enumerate(calls):
+        if number % in_a_turn == 0:
+            pass_turn()
+        seconds.append(timeit.timeit(call, timer=own_time, number=1))
+    return Timing(seconds, measuring.peak_bytes())
 
 
 class _Clock(TrainerCallback):

@@ -26,10 +26,10 @@ def score_table(tasks: Sequence[str], metrics: Mapping[str, float]) -> str:
 
     width = max(map(len, ["task", *tasks]))
     lines = [f"\n{'task':{width}}  {'data':10}  scores"]
+    splits = [by_task(metrics, tasks, prefix) for prefix in ("test_", "eval_")]
     for task in tasks:
         test, validation = (
-            "  ".join(f"{name} {value:.4f}" for name, value in by_task(metrics, tasks, prefix).get(task, {}).items())
-            for prefix in ("test_", "eval_")
+            "  ".join(f"{name} {value:.4f}" for name, value in scores.get(task, {}).items()) for scores in splits
         )
         split = "test" if test else "validation" if validation else "none"
         lines.append(f"{task:{width}}  {split:10}  {test or validation or 'give validation or test data for scores'}")

@@ -26,11 +26,11 @@ def generate(
     ends = sorted({*(ends if isinstance(ends, list) else [ends]), model.tokenizer.eos_token_id} - {None})
     continues = not model.config.is_encoder_decoder
     positions = getattr(model.config, "max_position_embeddings", None) or 2**31
-    texts = [""] * len(index)
+    texts, forwards = [""] * len(index), kernels.faster_forwards(stock)
     for batch in (order[start : start + size] for start in range(0, len(order), size)):
         inputs = padded_inputs(prompts.take(index[batch]), model.backbone, left=continues)
         given = inputs["input_ids"].shape[1] if continues else 1
-        with kernels.replaced_forwards(kernels.faster_forwards(stock)):
+        with kernels.replaced_forwards(forwards):
             ids = stock.generate(
                 **{name: values for name, values in inputs.items() if name != "token_type_ids"},
                 max_new_tokens=max(min(task.max_length, positions - given), 1),
