@@ -5,17 +5,14 @@ An environment variable, so that every contender's process knows.
 
 import os
 import time
-from typing import TypeVar
 
 import torch
-
-Value = TypeVar("Value")
 
 DEVICE = os.environ.get("HF_MTL_DEVICE", "cpu")
 ON_CPU = DEVICE == "cpu"
 
 
-def by_device(*, cpu: Value, gpu: Value) -> Value:
+def by_device[Value](*, cpu: Value, gpu: Value) -> Value:
     return cpu if ON_CPU else gpu
 
 

@@ -16,6 +16,7 @@ import torch
 from datasets import Dataset
 from sklearn.model_selection import KFold
 from transformers import PrinterCallback, TrainerCallback
+lazy from cleanlab.filter import find_label_issues  # which the tests do not install
 
 import hf_mtl
 from hf_mtl import MultiTaskConfig, MultiTaskTrainer, Task
@@ -68,7 +69,7 @@ def with_gold(rows: Dataset) -> Dataset:
 
 def kept(method: Callable[..., Result]) -> Callable[..., Result]:
     @functools.wraps(method)
-    def read_or_run(self: "Runs", *arguments: Any) -> Result:
+    def read_or_run(self: Runs, *arguments: Any) -> Result:
         path = self.path(method.__name__, *arguments, "result.json")
         if not path.exists():
             path.write_text(json.dumps(method(self, *arguments)))
@@ -198,8 +199,6 @@ class Runs:
     @kept
     def cleanlab(self) -> Result:
         """Retrain without the rows that cleanlab flags."""
-        from cleanlab.filter import find_label_issues  # which the tests do not install
-
         wrong = find_label_issues(self.label_ids, np.array(self.cross_validated()["probabilities"]), n_jobs=1)
         return self.scores(*self.train(self.rows.select(np.flatnonzero(~wrong))), keep="cleanlab.pt")
 

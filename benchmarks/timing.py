@@ -43,7 +43,7 @@ class Timing:
     def mean(self) -> float:
         return sum(self.seconds) / len(self.seconds)
 
-    def speed_against(self, other: "Timing") -> float:
+    def speed_against(self, other: Timing) -> float:
         """Over the steps that both ran."""
         common = min(len(self.seconds), len(other.seconds))
         return sum(other.seconds[:common]) / sum(self.seconds[:common])

@@ -5,11 +5,9 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from multiprocessing.connection import Connection
-from typing import Any, TypeVar
+from typing import Any
 
 from .device import now
-
-Result = TypeVar("Result")
 
 _SETTLING = 0.02  # seconds for the last job's threads to stop spinning
 _referee: Connection | None = None
@@ -37,7 +35,7 @@ def _play(job: Callable[[], Any], referee: Connection) -> None:
     referee.send((job(),))
 
 
-def in_turns(jobs: Mapping[str, Callable[[], Result]]) -> dict[str, Result]:
+def in_turns[Result](jobs: Mapping[str, Callable[[], Result]]) -> dict[str, Result]:
     """Each job runs until it calls `pass_turn` or returns. All of them are in memory at once."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([f"{__package__}.preloaded"])  # which saves seconds for each process
@@ -60,5 +58,5 @@ def in_turns(jobs: Mapping[str, Callable[[], Result]]) -> dict[str, Result]:
     return {name: results[name] for name in jobs}
 
 
-def isolated(job: Callable[[], Result]) -> Result:
+def isolated[Result](job: Callable[[], Result]) -> Result:
     return in_turns({"": job})[""]

@@ -1,26 +1,20 @@
 """A Hugging Face `Trainer` for several tasks at once, with exact per-task gradients in one pass."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+# Lazy, so that `hf-mtl --help` does not wait for torch.
+lazy from .analysis.audit import audit
+lazy from .analysis.compare import compare
+lazy from .analysis.group import group
+lazy from .config import MultiTaskConfig
+lazy from .errors import UserError
+lazy from .methods import GradientMethod
+lazy from .modeling.inference import pipeline
+lazy from .modeling.model import MultiTaskModel
+lazy from .reporting.page import report
+lazy from .sampling import TaskSampler
+lazy from .tasks import Task, TaskKind
+lazy from .trainer import MultiTaskTrainer
 
-__version__ = "0.2.0"
-
-# Imported on first use, so that `hf-mtl --help` does not wait for torch.
-_HOMES = {
-    "GradientMethod": "methods",
-    "MultiTaskConfig": "config",
-    "MultiTaskModel": "modeling.model",
-    "MultiTaskTrainer": "trainer",
-    "Task": "tasks",
-    "TaskKind": "tasks",
-    "TaskSampler": "sampling",
-    "UserError": "errors",
-    "audit": "analysis.audit",
-    "compare": "analysis.compare",
-    "group": "analysis.group",
-    "pipeline": "modeling.inference",
-    "report": "reporting.page",
-}
+__version__ = "0.3.0"
 
 __all__ = [
     "GradientMethod",
@@ -37,23 +31,3 @@ __all__ = [
     "pipeline",
     "report",
 ]
-
-if TYPE_CHECKING:
-    from .analysis.audit import audit
-    from .analysis.compare import compare
-    from .analysis.group import group
-    from .config import MultiTaskConfig
-    from .errors import UserError
-    from .methods import GradientMethod
-    from .modeling.inference import pipeline
-    from .modeling.model import MultiTaskModel
-    from .reporting.page import report
-    from .sampling import TaskSampler
-    from .tasks import Task, TaskKind
-    from .trainer import MultiTaskTrainer
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".{_HOMES[name]}", __name__), name)

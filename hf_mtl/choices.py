@@ -3,16 +3,14 @@
 import copy
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from .errors import UserError, unknown
 
-T = TypeVar("T")
 
-
-def choose(field: str, choice: Any, base: type[T], classes: Mapping[str, type[T]]) -> T:
+def choose[T](field: str, choice: Any, base: type[T], classes: Mapping[str, type[T]]) -> T:
     """Build the dataclass that `choice` names. An object is copied, so that each run starts from its given state."""
     if isinstance(choice, base):
         return copy.deepcopy(choice)
@@ -23,7 +21,7 @@ def choose(field: str, choice: Any, base: type[T], classes: Mapping[str, type[T]
     return build(f"{field} {name!r}", classes[name], options)
 
 
-def build(what: str, cls: type[T], options: Mapping[str, Any]) -> T:
+def build[T](what: str, cls: type[T], options: Mapping[str, Any]) -> T:
     """Construct a dataclass from a user's options, checking their names and converting their types."""
     fields: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(cls) if field.init}  # type: ignore[arg-type]
     checked = {}

@@ -61,7 +61,7 @@ class MultiTaskConfig(TrainingArguments):
                 raise UserError(f"{name} must be 1 or more, not {getattr(self, name)}.")
 
     @classmethod
-    def of(cls, args: TrainingArguments | None) -> "MultiTaskConfig":
+    def of(cls, args: TrainingArguments | None) -> MultiTaskConfig:
         """Plain `TrainingArguments` keep every value, and get the defaults of the added fields."""
         if args is None:
             return cls("tmp_trainer")

@@ -62,7 +62,7 @@ def holds_run(repo_id: str, **options: Any) -> bool:
     """Whether the repository has heads, and is not merely a backbone. `options` are `hf_hub_download`'s."""
     try:
         HfApi().hf_hub_download(repo_id, MANIFEST, **options)
-    except (EntryNotFoundError, HfHubHTTPError):  # if it cannot be reached, loading the backbone says so
+    except EntryNotFoundError, HfHubHTTPError:  # if it cannot be reached, loading the backbone says so
         return False
     return True
 
@@ -107,7 +107,7 @@ def create_repository(repo_id: str, *, token: Token, private: bool | None, revis
         repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
         if revision and revision != "main" and not revision.startswith("refs/"):
             api.create_branch(repo_id, branch=revision, exist_ok=True)
-    except Exception as error:  # the client's network errors share no base class across its versions
+    except Exception as error:  # the client's network errors share no base class
         raise UploadError(
             f"Cannot open the Hub repository {repo_id} ({_reason(error)}). Check the id, the connection, and that "
             "the token may write there."

@@ -1,25 +1,22 @@
 """How messages point at data: rows count from 0, as a `Dataset`'s do, and a file's lines from 1, as an editor's do."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 import numpy as np
-
-if TYPE_CHECKING:
-    from datasets import Dataset
+lazy from datasets import Dataset
 
 _SHOWN = 10
 
 # Each row's number and line in its file. Kept by object, since a dataset derived from it may hold other rows.
-_origins: "WeakKeyDictionary[Dataset, tuple[np.ndarray, np.ndarray | None]]" = WeakKeyDictionary()
+_origins: WeakKeyDictionary[Dataset, tuple[np.ndarray, np.ndarray | None]] = WeakKeyDictionary()
 
 
-def remember_lines(dataset: "Dataset", lines: Sequence[int]) -> None:
+def remember_lines(dataset: Dataset, lines: Sequence[int]) -> None:
     _origins[dataset] = np.arange(len(lines)), np.asarray(lines)
 
 
-def select_rows(dataset: "Dataset", rows: np.ndarray) -> "Dataset":
+def select_rows(dataset: Dataset, rows: np.ndarray) -> Dataset:
     """Some of the rows, which messages go on calling by their first numbers."""
     if dataset.cache_files or dataset._indices is not None:
         selected = dataset.select(rows, keep_in_memory=True)
@@ -30,13 +27,13 @@ def select_rows(dataset: "Dataset", rows: np.ndarray) -> "Dataset":
     return selected
 
 
-def source_name(dataset: "Dataset", default: str = "the data") -> str:
+def source_name(dataset: Dataset, default: str = "the data") -> str:
     """The file or Hub id that `read_table` noted. A dataset loaded elsewhere may have a long description instead."""
     description = dataset.info.description
     return description if description and "\n" not in description and len(description) < 300 else default
 
 
-def rows_in(dataset: "Dataset", rows: Sequence[int] | np.ndarray) -> str:
+def rows_in(dataset: Dataset, rows: Sequence[int] | np.ndarray) -> str:
     """Such as "rows 2, 7 (counting from 0; lines 4, 9)"."""
     return row_names(*_origin(dataset, np.asarray(rows)))
 
@@ -48,6 +45,6 @@ def row_names(rows: Sequence[int] | np.ndarray, lines: Sequence[int] | np.ndarra
     return f"row{plural} {', '.join(map(str, rows[:_SHOWN]))}{more} (counting from 0{in_file})"
 
 
-def _origin(dataset: "Dataset", rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+def _origin(dataset: Dataset, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
     numbers, lines = _origins.get(dataset, (None, None))
     return rows if numbers is None else numbers[rows], None if lines is None else lines[rows]

@@ -17,6 +17,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each `train` begins by searching all imported modules for garbage
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or triton's bindings report every frozen object as a leak
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of real data and reference files."""

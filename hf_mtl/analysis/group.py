@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import combinations
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -25,9 +25,10 @@ from .networks import (
     require_few,
 )
 from .recipes import PLAIN_SUM, only, write_recipe
-
-if TYPE_CHECKING:
-    from .trials import Trial
+lazy from ..tasks import headline
+lazy from .affinity import Affinities
+lazy from .pace import Pace, group_losses
+lazy from .trials import Trial, Trials
 
 _FROM_ONE_RUN = ("pace", "tag", "tag_first_order")
 METHODS = ("full", "esa", "hoa", *_FROM_ONE_RUN)
@@ -118,8 +119,6 @@ class _Search:
     """Trains the networks that a method asks for. Each gets as many rows as its tasks have in the recipe's own run."""
 
     def __init__(self, recipe: Recipe, measure: str) -> None:
-        from .trials import Trials
-
         self._trials = Trials(recipe)
         self._tasks, self._served = list(self._trials.tasks), self._trials.primaries
         self._measure = measure
@@ -174,9 +173,7 @@ class _Search:
             network.validation, network.test = self._losses(trial, "validation"), self._losses(trial, "test")
         return recipe
 
-    def _losses(self, trial: "Trial", split: str) -> dict[str, float]:
-        from ..tasks import headline
-
+    def _losses(self, trial: Trial, split: str) -> dict[str, float]:
         losses = {
             name: scores["loss"] if self._measure == "loss" else -headline(self._trials.tasks[name], scores)
             for name, scores in trial.scores[split].items()
@@ -185,9 +182,6 @@ class _Search:
 
     def _estimates(self, method: str, facts: dict[str, Any]) -> np.ndarray:
         """Every group's, from one joint run. Affinities are noted in `facts`."""
-        from .affinity import Affinities
-        from .pace import Pace, group_losses
-
         trials, columns = self._trials, [self._tasks.index(name) for name in self._served]
         exact = {"bf16": False, "fp16": False} if method == "tag" else {}  # they would round a trial step away
         recipe = trials.lasting(trials.recipe.override(**PLAIN_SUM, **exact), trials.rows_of(self._tasks))
@@ -199,7 +193,7 @@ class _Search:
         return group_means(-np.array(trial.affinities), columns)
 
 
-def _effort(trials: "Iterable[Trial]") -> dict[str, float]:
+def _effort(trials: Iterable[Trial]) -> dict[str, float]:
     runs = list(trials)
     seconds, cpu_seconds = sum(run.seconds for run in runs), sum(run.cpu_seconds for run in runs)
     return {"runs": len(runs), "seconds": seconds, "cpu_seconds": cpu_seconds}

@@ -12,6 +12,7 @@ from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 from ..data.files import open_bytes, require_path, split_name
 from ..errors import UserError, unknown
 from .selection import select
+lazy from ..data.reading import read_table
 
 MOST_TASKS = 20  # every subset gets an estimate
 SPLITS = ("validation", "test", "early")
@@ -73,8 +74,6 @@ class _Listing:
 
 
 def _table_entries(path: Path) -> list[dict[str, Any]]:
-    from ..data.reading import read_table
-
     entries: dict[str, dict[str, Any]] = {}
     for number, cells in enumerate(read_table(path)):
         row = {column: cell for column, cell in cells.items() if cell not in (None, "")}

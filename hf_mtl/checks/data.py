@@ -183,7 +183,7 @@ class _Split:
                     f"{counts[rarest]:,}. If rare classes matter as much, set `class_weights: balanced`."
                 )
 
-    def overlap(self, other: "_Split") -> Iterator[Problem]:
+    def overlap(self, other: _Split) -> Iterator[Problem]:
         theirs = other.inputs.keys[other.labels.labelled]
         rows = np.flatnonzero(np.isin(self.inputs.keys, theirs) & self.labels.labelled & ~self.empty)
         if len(rows):

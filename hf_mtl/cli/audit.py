@@ -2,15 +2,15 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..errors import UserError
 from .console import library_messages
 from .recipes import add_task_arguments, given_task_fields
 from .settings import given_settings
-
-if TYPE_CHECKING:
-    from ..analysis.audit import Audit
+lazy from ..analysis.audit import Audit, audit, summary_path
+lazy from ..data.writing import check_output
+lazy from ..recipe import Recipe
+lazy from ..tasks import Task
 
 _SHOWN_CONFUSIONS = 5
 
@@ -29,9 +29,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..data.writing import check_output
-    from ..recipe import Recipe
-
     inputs = [args.file, *filter(None, [args.trusted])]
     check_output(args.output, inputs)
     if args.output.exists() and not args.overwrite:
@@ -41,9 +38,6 @@ def run(args: argparse.Namespace) -> None:
     if recipe.peft_config is not None:
         raise UserError("The audit trains the whole model, and no adapter. Leave --peft_config out.")
     with library_messages():
-        from ..analysis.audit import audit, summary_path
-        from ..tasks import Task
-
         config = recipe.build_config()
         found = audit(
             args.file, recipe.model_name_or_path, trusted=args.trusted, task=Task(**recipe.tasks[0]), args=config
@@ -55,7 +49,7 @@ def run(args: argparse.Namespace) -> None:
         print(f"Correct {found.task.label!r} in the top rows, delete the rest, and pass the file to --trusted.")
 
 
-def describe(found: "Audit") -> str:
+def describe(found: Audit) -> str:
     if found.noise_rate is None:
         return "Suspicion is a rank from 0 to 1. For this kind of task there is no noise rate, and no suggestion."
     lines = [f"Estimated noise rate: {found.noise_rate:.1%} of the {'tags' if found.task.spec.per_word else 'rows'}."]

@@ -6,6 +6,7 @@ import logging
 from ..mistakes import raise_together
 from .console import library_messages
 from .recipes import add_recipe_arguments, given_recipe
+lazy from .. import recipe
 
 add_arguments = add_recipe_arguments
 
@@ -13,8 +14,6 @@ add_arguments = add_recipe_arguments
 def run(args: argparse.Namespace) -> None:
     plan = given_recipe(args)
     with library_messages(logging.ERROR):  # the report says it all
-        from .. import recipe
-
         report = recipe.check(plan)
     print(report, flush=True)
     raise_together([problem.message for problem in report.errors])

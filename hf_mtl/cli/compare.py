@@ -6,6 +6,9 @@ from typing import Any
 from ..errors import UserError
 from .console import trial_messages
 from .recipes import add_recipe_arguments, given_recipe
+lazy from ..analysis.compare import compare
+lazy from ..recipe.yaml_files import parse_yaml
+lazy from ..reporting.summaries import comparison_summary
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,16 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     plan, variants = given_recipe(args), args.variant and _variants(args.variant)
     with trial_messages():
-        from ..analysis.compare import compare
-        from ..reporting.summaries import comparison_summary
-
         comparison = compare(plan, variants=variants, seeds=args.seeds, baseline=args.baseline)
     print(*comparison_summary(comparison), f"Saved to {comparison['output_dir']}", sep="\n")
 
 
 def _variants(words: list[str]) -> dict[str, Any]:
-    from ..recipe.yaml_files import parse_yaml
-
     variants = {}
     for name, equals, settings in (word.partition("=") for word in words):
         if not name or not equals or name in variants:

@@ -5,12 +5,12 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+lazy from transformers.utils import logging as transformers_logging
+
 
 @contextmanager
 def library_messages(lowest: int = logging.INFO) -> Iterator[None]:
     """Show this package's log on standard error, once per launch, and hide transformers' weight-loading chatter."""
-    from transformers.utils import logging as transformers_logging
-
     logger, handler = logging.getLogger("hf_mtl"), logging.StreamHandler()
     level, had_bars = logger.level, transformers_logging.is_progress_bar_enabled()
     logger.setLevel(lowest if os.environ.get("RANK", "0") == "0" else logging.ERROR)

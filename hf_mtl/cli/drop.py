@@ -6,6 +6,7 @@ from pathlib import Path
 from ..errors import UserError
 from .console import library_messages
 from .saved_run import add_run_argument
+lazy from ..modeling.model import MultiTaskModel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,8 +18,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.output.is_file() or (args.output.is_dir() and any(args.output.iterdir())):
         raise UserError(f"{args.output} already exists. Name a new folder.")
-    from ..modeling.model import MultiTaskModel
-
     with library_messages():
         model = MultiTaskModel.from_pretrained(args.run, revision=args.revision, token=args.token)
         for name in dict.fromkeys(args.task):

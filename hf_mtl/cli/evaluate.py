@@ -7,6 +7,9 @@ import math
 from ..errors import UserError
 from .console import library_messages
 from .saved_run import add_inference_arguments
+lazy from ..checks import check_data, enforce
+lazy from ..data.reading import read_table
+lazy from ..modeling.inference import pipeline
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,13 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..data.reading import read_table
-
     table = read_table(args.file)
     with library_messages():
-        from ..checks import check_data, enforce
-        from ..modeling.inference import pipeline
-
         pipe = pipeline(args.run, args.device, args.batch_size, revision=args.revision, token=args.token)
         tasks = [pipe.model.task(args.task)] if args.task else pipe.tasks
         if len(tasks) > 1:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from .console import library_messages
 from .saved_run import add_run_argument
+lazy from ..modeling.model import MultiTaskModel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,8 +15,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..modeling.model import MultiTaskModel
-
     with library_messages():
         model = MultiTaskModel.from_pretrained(args.run, revision=args.revision, token=args.token)
         folders = model.export(args.output, tasks=args.task)

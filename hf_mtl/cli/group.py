@@ -6,6 +6,8 @@ from contextlib import nullcontext
 from .console import trial_messages
 from .recipes import add_recipe_arguments, given_recipe
 from .settings import given_settings
+lazy from ..analysis.group import group
+lazy from ..reporting.summaries import grouping_summary
 
 _OPTIONS = ("budget", "method", "losses", "measure", "cheap_model", "cheap_cost")
 
@@ -23,8 +25,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     plan, settings = (given_recipe(args), {}) if args.inputs else (None, given_settings(args))
     with nullcontext() if args.losses else trial_messages():
-        from ..analysis.group import group
-        from ..reporting.summaries import grouping_summary
-
         grouping = group(plan, **{name: getattr(args, name) for name in _OPTIONS}, **settings)
     print(*grouping_summary(grouping), f"Saved to {grouping['output_dir']}", sep="\n")

@@ -4,16 +4,15 @@ import argparse
 import json
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..errors import UserError
 from .console import library_messages
 from .saved_run import add_inference_arguments
-
-if TYPE_CHECKING:
-    from ..data.reading import Batch
-    from ..modeling.inference import Pipeline
-    from ..tasks import Task
+lazy from ..data.reading import Batch, read_batches
+lazy from ..data.writing import check_output, write_table
+lazy from ..modeling.inference import Pipeline, pipeline
+lazy from ..tasks import Task, input_columns, words
 
 ROWS_PER_WRITE = 4096
 _ADDED = ("prediction", "score")
@@ -32,16 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..data.writing import check_output, write_table
-
     check_output(args.output, [args.file])
-    from ..data.reading import read_batches
-
     batches = read_batches(args.file, ROWS_PER_WRITE)
     first = next(batches)
     with library_messages():
-        from ..modeling.inference import pipeline
-
         pipe = pipeline(args.run, args.device, args.batch_size, revision=args.revision, token=args.token)
         tasks = [pipe.model.task(name) for name in dict.fromkeys(args.task)] if args.task else pipe.tasks
         inputs = _inputs(tasks, list(first), args.file, all_required=bool(args.task))
@@ -55,10 +48,8 @@ def run(args: argparse.Namespace) -> None:
     print(f"Wrote {rows:,} rows to {args.output}, with predictions for {', '.join(inputs)}")
 
 
-def _inputs(tasks: "list[Task]", columns: list[str], file: Path, all_required: bool) -> dict[str, list[str]]:
+def _inputs(tasks: list[Task], columns: list[str], file: Path, all_required: bool) -> dict[str, list[str]]:
     """The input columns of each task that the file has them for."""
-    from ..tasks import input_columns
-
     inputs, problems = {}, []
     for task in tasks:
         try:
@@ -70,7 +61,7 @@ def _inputs(tasks: "list[Task]", columns: list[str], file: Path, all_required: b
     return inputs
 
 
-def _answered(pipe: "Pipeline", batch: "Batch", inputs: dict[str, list[str]]) -> "Batch":
+def _answered(pipe: Pipeline, batch: Batch, inputs: dict[str, list[str]]) -> Batch:
     needed = {column for columns in inputs.values() for column in columns}
     table = batch if "input_ids" in needed else {column: _of_one_type(batch[column]) for column in sorted(needed)}
     answers = pipe.predict(table, list(inputs))
@@ -81,8 +72,6 @@ def _answered(pipe: "Pipeline", batch: "Batch", inputs: dict[str, list[str]]) ->
 
 def _of_one_type(cells: list[Any]) -> list[Any]:
     """JSON lets a number stand among texts, and a text among lists of words."""
-    from ..tasks import words
-
     if any(isinstance(item, dict) for cell in cells if isinstance(cell, list) for item in cell):  # chats
         return [json.dumps(cell) if isinstance(cell, list) else cell for cell in cells]
     if any(isinstance(cell, list) for cell in cells):

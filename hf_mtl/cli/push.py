@@ -5,6 +5,8 @@ import argparse
 from ..errors import UserError
 from .console import library_messages
 from .saved_run import add_run_argument
+lazy from .. import hub
+lazy from ..modeling.model import MultiTaskModel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,8 +20,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from .. import hub
-
     if args.task and not args.exports:
         raise UserError("--task goes with --exports. Without it, the whole model is uploaded.")
     hub.check_target(args.repo, args.token)
@@ -31,8 +31,6 @@ def run(args: argparse.Namespace) -> None:
     }
     with library_messages():
         if args.exports:
-            from ..modeling.model import MultiTaskModel
-
             model = MultiTaskModel.from_pretrained(args.run, revision=args.revision, token=args.token)
             commits = list(model.push_exports(args.repo, args.task, **options).values())
         else:

@@ -1,13 +1,11 @@
 """The arguments of the commands that take a recipe, or data files in its place."""
 
 import argparse
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..errors import UserError
 from .settings import given_settings
-
-if TYPE_CHECKING:
-    from ..recipe import Recipe
+lazy from ..recipe import Recipe
 
 _FILE_FLAGS = {
     "validation": "data to score during and after training",
@@ -64,13 +62,11 @@ def given_task_fields(args: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in _TASK_FLAGS if getattr(args, name) is not None}
 
 
-def given_recipe(args: argparse.Namespace) -> "Recipe":
+def given_recipe(args: argparse.Namespace) -> Recipe:
     return _recipe(args).override(**given_settings(args))
 
 
-def _recipe(args: argparse.Namespace) -> "Recipe":
-    from ..recipe import Recipe
-
+def _recipe(args: argparse.Namespace) -> Recipe:
     options = {name: getattr(args, name) for name in _FILE_FLAGS if getattr(args, name)} | given_task_fields(args)
     if not any(name == "quickstart" or name.lower().endswith((".yaml", ".yml")) for name in args.inputs):
         if args.data_dir:

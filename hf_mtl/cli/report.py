@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+lazy from ..reporting.page import report
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="the folder that `train`, `compare` or `group` wrote")
@@ -10,6 +12,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..reporting.page import report
-
     print(f"Wrote {report(args.run, args.output)}")

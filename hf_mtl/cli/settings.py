@@ -6,6 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+lazy from ..recipe.yaml_files import parse_yaml
+
 _PREFIX = "setting:"
 _WORDS = {"true": True, "false": False, "null": None}
 
@@ -26,8 +28,6 @@ def accept_settings(parser: argparse.ArgumentParser, argv: Sequence[str]) -> Non
 
 
 def given_settings(args: argparse.Namespace) -> dict[str, Any]:
-    from ..recipe.yaml_files import parse_yaml
-
     texts = {key.removeprefix(_PREFIX): text for key, text in vars(args).items() if key.startswith(_PREFIX)}
     # Numbers stay text until the field's type is known, so that `--run_name 007` keeps its zeros.
     return {

@@ -5,6 +5,9 @@ import json
 
 from .console import library_messages
 from .recipes import add_recipe_arguments, given_recipe
+lazy from ..analysis import covariance
+lazy from ..checks import enforce
+lazy from ..recipe import prepare
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,10 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     plan = given_recipe(args)
     with library_messages():
-        from ..analysis import covariance
-        from ..checks import enforce
-        from ..recipe import prepare
-
         prepared = prepare(plan)
         enforce(prepared.problems)
         assert prepared.config is not None

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from .console import library_messages
 from .recipes import add_recipe_arguments, given_recipe
+lazy from .. import recipe
+lazy from ..reporting.logs import by_task
 
 add_arguments = add_recipe_arguments
 
@@ -12,8 +14,6 @@ add_arguments = add_recipe_arguments
 def run(args: argparse.Namespace) -> None:
     plan = given_recipe(args)
     with library_messages():
-        from .. import recipe
-
         trainer, metrics = recipe.run(plan)
     if trainer.is_world_process_zero():
         print(score_table([task.name for task in trainer.tasks], metrics))
@@ -22,8 +22,6 @@ def run(args: argparse.Namespace) -> None:
 
 def score_table(tasks: Sequence[str], metrics: Mapping[str, float]) -> str:
     """One line per task, with its test scores, or failing those its validation scores."""
-    from ..reporting.logs import by_task
-
     width = max(map(len, ["task", *tasks]))
     lines = [f"\n{'task':{width}}  {'data':10}  scores"]
     splits = [by_task(metrics, tasks, prefix) for prefix in ("test_", "eval_")]

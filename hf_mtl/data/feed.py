@@ -128,7 +128,7 @@ class Feed:
                 own = dealt[:, number].reshape(-1)
                 rows = source.rows.take(index[own])
                 if source.hide is not None:
-                    rows = source.hide(rows, ((self.seed, place, passes[at], index[at]) for at in own))
+                    rows = source.hide(rows, ((self.seed, place, int(passes[at]), index[at]) for at in own))
                 batches.append(Batch(rows, tuple(draws), limits))
         return micro_batches
 

@@ -7,6 +7,7 @@ import lzma
 import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from compression import zstd
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -19,17 +20,11 @@ SEPARATORS = {".csv": ",", ".tsv": "\t"}
 JSON_LINES = (".jsonl", ".ndjson")
 
 
-def _open_zstandard(path: Path) -> Any:
-    import pyarrow as pa
-
-    return io.BufferedReader(pa.input_stream(path, compression="zstd"))
-
-
 COMPRESSIONS: dict[str, Callable[[Path], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
-    ".zst": _open_zstandard,
+    ".zst": zstd.open,
 }
 
 
@@ -48,7 +43,7 @@ def split_name(path: Path) -> tuple[str, str]:
 @contextmanager
 def open_bytes(path: Path, *faults: type[Exception]) -> Iterator[BinaryIO]:
     """The open file. Failures to read it, and a parser's `faults`, become a `UserError`."""
-    unreadable: tuple[type[Exception], ...] = (OSError, EOFError, lzma.LZMAError, zlib.error, *faults)
+    unreadable: tuple[type[Exception], ...] = (OSError, EOFError, lzma.LZMAError, zlib.error, zstd.ZstdError, *faults)
     try:
         with COMPRESSIONS.get(path.suffix.lower(), lambda plain: plain.open("rb"))(path) as file:
             yield file

@@ -37,7 +37,7 @@ class Pack:
         tokens = np.array([len(rows.input_ids) for rows in every])
         self.first_tokens = starts(tokens)  # of each part
         self.first_rows = starts(np.array([len(rows) for rows in every]))
-        filler = kernels.filler(tokens.sum())
+        filler = kernels.filler(int(tokens.sum()))
 
         self.lengths = lengths = np.concatenate([rows.lengths for rows in every])
         self.position_ids = extended(positions(lengths), filler, 0)

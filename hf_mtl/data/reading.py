@@ -21,6 +21,7 @@ from .delimited import read_delimited
 from .files import COMPRESSIONS, JSON_LINES, SEPARATORS, Source, open_bytes, require_path, split_name, text_lines
 from .grid import FileRows, is_blank
 from .records import from_records, read_json, to_column
+lazy from .workbooks import read_workbook  # openpyxl is slow to import
 
 Batch = dict[str, list[Any]]
 
@@ -145,8 +146,6 @@ def _rows(path: Path) -> FileRows:
     elif extension == ".txt":
         rows = FileRows(["text"], ((number, [line.rstrip("\r\n")]) for number, line in enumerate(text_lines(path), 1)))
     elif extension in _WORKBOOKS:
-        from .workbooks import read_workbook  # openpyxl is slow to import
-
         rows = read_workbook(path)
     else:
         rows = read_conll(path) if extension in _CONLL else read_json(path, one_per_line=extension in JSON_LINES)

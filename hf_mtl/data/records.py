@@ -97,7 +97,7 @@ def _values(path: Path) -> Iterator[tuple[int, Any]]:
         if not text.isspace():
             try:
                 value = json.loads(text)
-            except (RecursionError, ValueError):
+            except RecursionError, ValueError:
                 yield from _spread_values(text + "".join(lines), line, path)
             else:
                 yield line, value
@@ -118,7 +118,7 @@ def _spread_values(text: str, first_line: int, path: Path) -> Iterator[tuple[int
                 f"{path}, line {faulty}, character {error.colno}: invalid JSON{began} ({error.msg}). "
                 "Correct or delete it."
             ) from None
-        except (RecursionError, ValueError):
+        except RecursionError, ValueError:
             raise UserError(f"{path}, line {line}: a value is nested too deeply or too long. Delete it.") from None
         yield line, value
 

@@ -46,7 +46,7 @@ class Rows:
         """Each word's place in `input_ids`."""
         return self.words + np.repeat(self.first_tokens, self.word_counts)
 
-    def only(self, sequences: np.ndarray) -> "Rows":
+    def only(self, sequences: np.ndarray) -> Rows:
         """The same rows with only the flagged sequences, and without words or targets."""
         tokens = np.repeat(sequences, self.lengths)
         counts = np.add.reduceat(sequences.astype(np.int64), self.first_sequences)

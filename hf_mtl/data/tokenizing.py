@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +22,7 @@ _NO_TOKEN = -1
 _INPUTS = Example._fields[:4]
 
 # Plain columns of inputs spare a few texts the cost of building a `Dataset`.
-Table: TypeAlias = Dataset | Mapping[str, list[Any]]
+type Table = Dataset | Mapping[str, list[Any]]
 
 
 def input_key(task: Task) -> tuple[Any, ...]:

@@ -1,5 +1,6 @@
 """Each loss's derivative along one direction in weight space, from a single forward-mode pass."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,12 +13,17 @@ from torch.distributed.fsdp import FSDPModule
 from .shards import is_sharded
 
 
+def forward_mode_warning_off() -> warnings.catch_warnings[None]:
+    """torch's forward mode scripts its own decompositions on first use, and then warns of `torch.jit.script`."""
+    return warnings.catch_warnings(action="ignore", category=FutureWarning)
+
+
 @torch.no_grad()
 def loss_alignments(
     model: nn.Module, direction: Mapping[Tensor, Tensor], losses: Callable[[], Sequence[Tensor]]
 ) -> list[Tensor]:
     """⟨∇ℓ, direction⟩ for every element ℓ of the tensors that `losses` computes by calling `model`."""
-    with forward_ad.dual_level(), _moving_along(model, direction):
+    with forward_mode_warning_off(), forward_ad.dual_level(), _moving_along(model, direction):
         duals = [forward_ad.unpack_dual(loss) for loss in losses()]
         return [torch.zeros_like(dual.primal) if dual.tangent is None else dual.tangent for dual in duals]
 

@@ -13,6 +13,7 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from .. import kernels
+from .alignment import forward_mode_warning_off
 from .store import GradientStore
 
 
@@ -45,7 +46,8 @@ class Rule:
         weights = {name: parameter.detach() for name, parameter in self.trained.items()}
         tangents = {name: direction[parameter].to(parameter.dtype) for name, parameter in self.trained.items()}
         inputs = inputs.to(next(iter(weights.values())).dtype) if inputs.is_floating_point() else inputs
-        return torch.func.jvp(partial(self._call, inputs), (weights,), (tangents,))[1]
+        with forward_mode_warning_off():
+            return torch.func.jvp(partial(self._call, inputs), (weights,), (tangents,))[1]
 
     def _call(self, inputs: Tensor, parameters: Mapping[str, Tensor]) -> Tensor:
         # `functional_call` would come back to the replaced `forward`.

@@ -2,10 +2,12 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
+lazy from torchjd import Stateful, aggregation
 
 from ..errors import UserError, unknown
 from .base import GradientMethod, StepTasks
@@ -17,12 +19,10 @@ SHAPE_ONLY = ("Constant", "Mean", "Random", "Sum")
 
 
 def _aggregator_class(name: str) -> Any:
-    try:
-        from torchjd import Stateful, aggregation
-    except ImportError:
+    if find_spec("torchjd") is None:
         raise UserError(
             f'gradient_method {PREFIX + name!r} needs TorchJD. In a clone of hf_mtl, run: pip install ".[torchjd]"'
-        ) from None
+        )
     classes = {
         key: cls
         for key, cls in vars(aggregation).items()

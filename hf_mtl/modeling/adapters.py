@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedModel
+lazy import peft
 
 from ..errors import UserError, unknown
 
@@ -19,17 +21,15 @@ _WEIGHTS = "adapter_model.safetensors"
 _PEFT_PREFIX = "base_model.model."  # without it, `PeftModel.from_pretrained` would load none of the weights
 
 
-def _peft() -> Any:
-    try:
-        import peft
-    except ImportError:
-        raise UserError("LoRA needs peft. Install it with `pip install peft`.") from None
-    return peft
+def _require_peft() -> None:
+    if find_spec("peft") is None:
+        raise UserError("LoRA needs peft. Install it with `pip install peft`.")
 
 
 def lora_config(given: Any) -> Any:
     """A `LoraConfig`, from one or from a mapping of its options."""
-    config_class = _peft().LoraConfig
+    _require_peft()
+    config_class = peft.LoraConfig
     if isinstance(given, Mapping):
         known = [field.name for field in dataclasses.fields(config_class)]
         for key in given:
@@ -58,7 +58,7 @@ def add_adapter(backbone: PreTrainedModel, given: Any) -> None:
     if config.modules_to_save or config.trainable_token_indices:
         raise UserError("Heads are always trained and saved. Leave modules_to_save and trainable_token_indices out.")
     try:
-        _peft().inject_adapter_in_model(config, backbone)
+        peft.inject_adapter_in_model(config, backbone)
     except (ValueError, TypeError) as error:
         raise UserError(f"peft_config does not fit this model: {error}") from error
 
@@ -73,13 +73,13 @@ def merged_state(backbone: PreTrainedModel) -> dict[str, Tensor]:
     if has_adapter(backbone):
         backbone = copy.deepcopy(backbone)
         for module in backbone.modules():
-            if isinstance(module, _peft().tuners.lora.LoraLayer):
+            if isinstance(module, peft.tuners.lora.LoraLayer):
                 module.merge()
     return base_state(backbone.state_dict())
 
 
 def _as_saved(model: PreTrainedModel, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return _peft().get_peft_model_state_dict(model, state, save_embedding_layers=False)
+    return peft.get_peft_model_state_dict(model, state, save_embedding_layers=False)
 
 
 def read_weights(folder: Path, model: PreTrainedModel) -> dict[str, Tensor]:
@@ -96,8 +96,9 @@ def write_adapter(folder: Path, backbone: PreTrainedModel, state: Mapping[str, T
 
 
 def read_adapter(folder: Path, backbone: PreTrainedModel) -> None:
-    config = _peft().LoraConfig.from_pretrained(str(folder / FOLDER))
+    _require_peft()
+    config = peft.LoraConfig.from_pretrained(str(folder / FOLDER))
     config.init_lora_weights = True  # some initialisations would change the saved base weights a second time
     add_adapter(backbone, config)
     saved = {name.removeprefix(_PEFT_PREFIX): own for name, own in load_file(folder / FOLDER / _WEIGHTS).items()}
-    _peft().set_peft_model_state_dict(backbone, saved)
+    peft.set_peft_model_state_dict(backbone, saved)

@@ -128,7 +128,7 @@ class Buckets:
     def keys(self) -> _Side:
         return self.queries if self._keys is None else _Side(self._keys, self.members, self.device)
 
-    def asked_by(self, tokens: np.ndarray) -> "Buckets":
+    def asked_by(self, tokens: np.ndarray) -> Buckets:
         """For attention without positions: only these tokens, and each sequence's first, get their true output."""
         starts, lengths, count = self._queries
         if len(starts) == 1 or lengths.max() < LONG:

@@ -4,7 +4,6 @@ import copy
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -14,12 +13,10 @@ from ..errors import UserError
 from ..tasks import Task
 from . import adapters
 from .heads import stock_model
-
-if TYPE_CHECKING:
-    from .model import MultiTaskModel
+lazy from .model import MultiTaskModel
 
 
-def export(folder: Path, model: "MultiTaskModel", tasks: Sequence[Task]) -> dict[str, Path]:
+def export(folder: Path, model: MultiTaskModel, tasks: Sequence[Task]) -> dict[str, Path]:
     targets = {task.name: folder / task.name for task in tasks}
     if folder.is_file():
         raise UserError(f"{folder} is a file. Export to a folder.")
@@ -41,7 +38,7 @@ def export(folder: Path, model: "MultiTaskModel", tasks: Sequence[Task]) -> dict
 
 
 @torch.no_grad()
-def _stock(model: "MultiTaskModel", task: Task, shared: Mapping[str, Tensor]) -> PreTrainedModel:
+def _stock(model: MultiTaskModel, task: Task, shared: Mapping[str, Tensor]) -> PreTrainedModel:
     head = model.head(task.name)
     stock = stock_model(task, model.backbone).to(model.backbone.dtype).eval()
     stock.config.use_cache = task.spec.language_model  # `Trainer` turns it off

@@ -95,7 +95,7 @@ class Head(nn.Module):
             module._parameters.update({name: tied[own] for name, own in module._parameters.items() if own in tied})
 
     @classmethod
-    def new(cls, task: Task, backbone: PreTrainedModel) -> "Head":
+    def new(cls, task: Task, backbone: PreTrainedModel) -> Head:
         with torch.device("meta"):
             stock = stock_model(task, backbone)
         own = [module for name, module in stock.named_children() if name not in backbone_parts(stock, backbone)]

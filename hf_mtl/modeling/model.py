@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from .. import hub, kernels
+from .. import kernels
 from ..data.packing import Mark, Pack, extended
 from ..data.rows import Rows, positions, starts
 from ..errors import UserError, unknown
-from ..reporting.card import Record, write_stock_card, write_whole_card
+from ..reporting.card import Record, write_stock_card
 from ..tasks import Task, TaskKind
 from ..tasks.base import ABSENT
 from . import exporting, sharing, storage
@@ -68,23 +68,15 @@ class MultiTaskModel(nn.Module):
     @classmethod
     def from_pretrained(
         cls, source: str | PathLike[str], *, kinds: Sequence[TaskKind] = (), **hub_options: Any
-    ) -> "MultiTaskModel":
+    ) -> MultiTaskModel:
         """Reload a saved run or checkpoint. `kinds` supplies the task kinds that are not built in.
 
         `source` is a folder, or a Hub id with `revision`, `token`, `cache_dir` or `local_files_only`.
         """
-        folder = hub.local_folder(source, **hub_options)
-        backbone, tasks, tokenizer = storage.read(Path(folder), kinds)
-        model = cls(backbone, tasks, tokenizer)
-        storage.read_heads(Path(folder), model)
-        model.record = Record.read(folder)
-        for task in model.tasks if hub.is_remote(source) else ():
-            task.metric = None  # it may name an `evaluate` script, which is code
-        return model.eval()
+        return storage.load(cls, source, kinds, **hub_options)
 
     def save_pretrained(self, folder: str | PathLike[str], state_dict: Mapping[str, Tensor] | None = None) -> None:
-        storage.write(Path(folder), self, state_dict or self.state_dict())
-        write_whole_card(Path(folder), self.record, self.tasks)
+        storage.save(Path(folder), self, state_dict or self.state_dict())
 
     def export(self, folder: str | PathLike[str], tasks: Sequence[str] | None = None) -> dict[str, Path]:
         """Write a stock transformers checkpoint for each task, into `folder/<task>/`."""
@@ -184,9 +176,6 @@ class MultiTaskModel(nn.Module):
 
     def get_input_embeddings(self) -> nn.Module:
         return self.backbone.get_input_embeddings()
-
-    def gradient_checkpointing_enable(self, *args: Any, **kwargs: Any) -> None:
-        self.backbone.gradient_checkpointing_enable(*args, **kwargs)
 
     def activation_checkpointing_enable(self, *args: Any, **kwargs: Any) -> None:
         self.backbone.activation_checkpointing_enable(*args, **kwargs)

@@ -2,19 +2,17 @@
 
 import tempfile
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from huggingface_hub import CommitInfo
 
 from .. import hub
-
-if TYPE_CHECKING:
-    from .model import MultiTaskModel
+lazy from .model import MultiTaskModel
 
 _RETRY = "The model is unchanged. To try again, repeat the call or command."
 
 
-def push_whole(model: "MultiTaskModel", repo_id: str, **options: Any) -> CommitInfo:
+def push_whole(model: MultiTaskModel, repo_id: str, **options: Any) -> CommitInfo:
     hub.check_target(repo_id, options.get("token"))
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
@@ -22,7 +20,7 @@ def push_whole(model: "MultiTaskModel", repo_id: str, **options: Any) -> CommitI
 
 
 def push_exports(
-    model: "MultiTaskModel", prefix: str, tasks: Sequence[str] | None, **options: Any
+    model: MultiTaskModel, prefix: str, tasks: Sequence[str] | None, **options: Any
 ) -> dict[str, CommitInfo]:
     targets = {task.name: f"{prefix}-{task.name}" for task in (map(model.task, tasks) if tasks else model.tasks)}
     for repo_id in targets.values():

@@ -6,27 +6,39 @@ manifest, which is written last.
 
 import json
 from collections.abc import Mapping, Sequence
+from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import AutoModel, AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from .. import __version__
+from .. import __version__, hub
 from ..errors import UserError
+from ..reporting.card import Record, write_whole_card
 from ..run_folder import HEADS, MANIFEST
 from ..tasks import Task, TaskKind
 from ..whole_files import write_whole
 from . import adapters
-
-if TYPE_CHECKING:
-    from .model import MultiTaskModel
+lazy from .model import MultiTaskModel
 
 FORMAT_VERSION = 1
 
 
-def write(folder: Path, model: "MultiTaskModel", state: Mapping[str, Tensor]) -> None:
+def load(
+    cls: type[MultiTaskModel], source: str | PathLike[str], kinds: Sequence[TaskKind], **hub_options: Any
+) -> MultiTaskModel:
+    folder = hub.local_folder(source, **hub_options)
+    model = cls(*read(folder, kinds))
+    read_heads(folder, model)
+    model.record = Record.read(folder)
+    for task in model.tasks if hub.is_remote(source) else ():
+        task.metric = None  # it may name an `evaluate` script, which is code
+    return model.eval()
+
+
+def save(folder: Path, model: MultiTaskModel, state: Mapping[str, Tensor]) -> None:
     """`state` is the model's state dictionary, with whole tensors."""
     backbone, tokenizer = model.backbone, model.tokenizer
     folder.mkdir(parents=True, exist_ok=True)
@@ -48,6 +60,7 @@ def write(folder: Path, model: "MultiTaskModel", state: Mapping[str, Tensor]) ->
         "bottleneck": model.bottleneck and model.bottleneck.down.out_features,
     }
     write_whole(folder / MANIFEST, json.dumps(manifest, indent=2, ensure_ascii=False))
+    write_whole_card(folder, model.record, model.tasks)
 
 
 def read(folder: Path, kinds: Sequence[TaskKind]) -> tuple[PreTrainedModel, list[Task], PreTrainedTokenizerBase | None]:
@@ -71,7 +84,7 @@ def read_backbone(folder: Path) -> PreTrainedModel:
     return backbone
 
 
-def read_heads(folder: Path, model: "MultiTaskModel") -> None:
+def read_heads(folder: Path, model: MultiTaskModel) -> None:
     """Load all that is not the backbone's."""
     if width := json.loads((folder / MANIFEST).read_bytes())["bottleneck"]:
         model.set_bottleneck(width)
@@ -87,7 +100,7 @@ def read_heads(folder: Path, model: "MultiTaskModel") -> None:
         stock.generation_config = GenerationConfig.from_pretrained(folder)
 
 
-def read_state(folder: Path, model: "MultiTaskModel") -> dict[str, Tensor]:
+def read_state(folder: Path, model: MultiTaskModel) -> dict[str, Tensor]:
     """The saved state dictionary of a model like this one."""
     saved = read_backbone(folder).state_dict(prefix="backbone.") | load_file(folder / HEADS)
     return {name: saved[first] for name, first in _first_names(model).items()}
@@ -103,6 +116,6 @@ def _own_names(model: nn.Module) -> list[str]:
     return [name for name in dict.fromkeys(_first_names(model).values()) if not name.startswith("backbone.")]
 
 
-def _generators(model: "MultiTaskModel") -> set[PreTrainedModel]:
+def _generators(model: MultiTaskModel) -> set[PreTrainedModel]:
     stocks = (model.head(task.name).stock for task in model.tasks if task.spec.language_model)
     return {stock for stock in stocks if stock.can_generate()}

@@ -80,7 +80,7 @@ class NoiseMethod:
     longest_finish: ClassVar[float | None] = None  # limits an automatic one, as a share of the schedule
     needs_classes = False
 
-    def suited_to(self, labels: Labels) -> "NoiseMethod":
+    def suited_to(self, labels: Labels) -> NoiseMethod:
         """The method that runs for a task with these labels."""
         return self
 

@@ -5,9 +5,10 @@ import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
+lazy from datasets import Dataset
 
 from ..data.files import Source, require_path, split_name
 from ..errors import UserError
@@ -15,11 +16,10 @@ from ..limits import MAX_TASKS, TOO_MANY_TASKS
 from ..mistakes import raise_together
 from .keys import SPLITS, setting_keys, task_keys, unknown_keys
 from .yaml_files import read_yaml
-
-if TYPE_CHECKING:
-    from datasets import Dataset
-
-    from ..config import MultiTaskConfig
+lazy from ..config import MultiTaskConfig
+lazy from ..data.reading import read_table
+lazy from ..tasks import task_name
+lazy from ..training.arguments import check_destinations
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 QUICKSTART = Path(__file__).parents[1] / "quickstart" / "quickstart.yaml"
@@ -38,7 +38,7 @@ class Recipe:
     peft_config: dict[str, Any] | None = None  # the options of a LoRA adapter
 
     @classmethod
-    def load(cls, path: str | Path, data_dir: str | Path | None = None) -> "Recipe":
+    def load(cls, path: str | Path, data_dir: str | Path | None = None) -> Recipe:
         """Read a YAML file, or the shipped `quickstart`. Data paths are relative to the file, after any symlink.
 
         With `data_dir`, each task's splits are the files there, in place of those that the recipe names.
@@ -92,7 +92,7 @@ class Recipe:
         test: Sequence[str | Path] = (),
         trusted: Sequence[str | Path] = (),
         **task_fields: Any,
-    ) -> "Recipe":
+    ) -> Recipe:
         """One task per training file, named after it. Other splits give one file per training file, in order."""
         files = dict(zip(SPLITS, (train, validation, test, trusted), strict=True))
         for split, paths in files.items():
@@ -110,7 +110,7 @@ class Recipe:
         tasks = [{"name": name, **task_fields} for name in names]
         return cls(DEFAULT_MODEL, tasks, sources, {"output_dir": f"runs/{names[0]}"}, "the command")
 
-    def override(self, /, **settings: Any) -> "Recipe":
+    def override(self, /, **settings: Any) -> Recipe:
         """A copy with these settings in place of its own. Any key of a recipe but `tasks` may be among them."""
         origin = f"{self.origin} or its flags" if settings else self.origin
         raise_together(unknown_keys(origin, settings, setting_keys()))
@@ -124,16 +124,14 @@ class Recipe:
             os.path.expanduser(model), self.tasks, self.sources, self.settings | settings, origin, share, lora
         )
 
-    def read_data(self, on_error: Callable[[UserError], None] | None = None) -> "dict[str, dict[str, Dataset]]":
+    def read_data(self, on_error: Callable[[UserError], None] | None = None) -> dict[str, dict[str, Dataset]]:
         """Datasets by split and task. Tasks that name the same source get one object, and so share an encoder pass.
 
         With `on_error`, a source that cannot be read is reported to it and left out.
         """
-        from ..data.reading import read_table
-
         tables: dict[str, Dataset | None] = {}
 
-        def read_once(source: Source) -> "Dataset | None":
+        def read_once(source: Source) -> Dataset | None:
             key = repr(sorted(source.items(), key=str)) if isinstance(source, Mapping) else os.path.realpath(source)
             if key not in tables:
                 tables[key] = None
@@ -150,10 +148,7 @@ class Recipe:
             for split, sources in self.sources.items()
         }
 
-    def build_config(self) -> "MultiTaskConfig":
-        from ..config import MultiTaskConfig
-        from ..training.arguments import check_destinations
-
+    def build_config(self) -> MultiTaskConfig:
         types = {field.name: field.type for field in dataclasses.fields(MultiTaskConfig)}
         types["resume_from_checkpoint"] = bool | str | None
         settings = {key: _typed(f"`{key}` in {self.origin}", value, types[key]) for key, value in self.settings.items()}
@@ -193,8 +188,6 @@ def _local_splits(data_dir: Path, task: str) -> dict[str, str]:
 
 def _task_names(paths: Sequence[Path]) -> list[str]:
     """Each file's name, or where files have the same name, as in `sst2/train.csv`, its folder's."""
-    from ..tasks import task_name
-
     names = [task_name(path.name if path.is_dir() else split_name(path)[0]) for path in paths]
     uses = Counter(name.casefold() for name in names)
     names = [

@@ -8,16 +8,14 @@ import string
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import TypeAdapter
 from ruamel.yaml import YAML
 
 from ..whole_files import write_whole
 from .usage import stock_snippet, whole_snippet
-
-if TYPE_CHECKING:
-    from ..tasks import Task
+lazy from ..tasks import Task
 
 CARD = "README.md"
 RECORD = "hf_mtl_card.json"
@@ -48,21 +46,21 @@ class Record:
     metadata: dict[str, Any] = field(default_factory=dict)  # further front matter, such as `license`
 
     @classmethod
-    def read(cls, folder: Path) -> "Record":
+    def read(cls, folder: Path) -> Record:
         return TypeAdapter(cls).validate_json((folder / RECORD).read_bytes()) if (folder / RECORD).is_file() else cls()
 
     def write(self, folder: Path) -> None:
         write_whole(folder / RECORD, TypeAdapter(Record).dump_json(self, indent=2))
 
 
-def write_whole_card(folder: Path, record: Record, tasks: Sequence["Task"]) -> None:
+def write_whole_card(folder: Path, record: Record, tasks: Sequence[Task]) -> None:
     """The card of a saved `MultiTaskModel`, and the record beside it."""
     record.write(folder)
     summary = "One backbone with a head for each task, trained with hf_mtl."
     _write(folder, _render(record, tasks, record.name or "Multi-task model", summary, "hf_mtl", whole_snippet(tasks)))
 
 
-def write_stock_card(folder: Path, record: Record, task: "Task") -> None:
+def write_stock_card(folder: Path, record: Record, task: Task) -> None:
     """The card of the transformers checkpoint or peft adapter that lies in the folder."""
     library = "peft" if (folder / "adapter_config.json").is_file() else "transformers"
     snippet = stock_snippet(task, adapter=library == "peft", tokenizer=(folder / "tokenizer_config.json").is_file())
@@ -93,7 +91,7 @@ def _write(folder: Path, text: str) -> None:
         write_whole(path, _sealed(text.encode()))
 
 
-def _render(record: Record, tasks: Sequence["Task"], name: str, summary: str, library: str, snippet: str) -> str:
+def _render(record: Record, tasks: Sequence[Task], name: str, summary: str, library: str, snippet: str) -> str:
     scores = [
         (task.name, split, metric, f"{value:.4f}")
         for task in tasks
@@ -113,7 +111,7 @@ def _render(record: Record, tasks: Sequence["Task"], name: str, summary: str, li
     return "\n\n".join([*parts, *(f"## {title}\n\n{body}" for title, body in sections.items() if body)]) + "\n"
 
 
-def _front_matter(record: Record, tasks: Sequence["Task"], name: str, library: str) -> str:
+def _front_matter(record: Record, tasks: Sequence[Task], name: str, library: str) -> str:
     results = []
     for task in tasks:
         for split, scores in record.scores.get(task.name, {}).items():
@@ -141,15 +139,15 @@ def _front_matter(record: Record, tasks: Sequence["Task"], name: str, library: s
     return stream.getvalue().partition("---\n")[2]
 
 
-def _hub_task(task: "Task") -> str:
+def _hub_task(task: Task) -> str:
     return _HUB_TASKS.get(task.spec.name, "token-classification" if task.spec.per_word else "text-classification")
 
 
-def _inputs(task: "Task") -> str:
+def _inputs(task: Task) -> str:
     return " + ".join(filter(None, (task.prefix and repr(task.prefix), task.text, task.question, task.text_pair)))
 
 
-def _labels(task: "Task") -> str:
+def _labels(task: Task) -> str:
     labels = task.labels or []
     more = f" and {len(labels) - _LABELS_SHOWN:,} more" * (len(labels) > _LABELS_SHOWN)
     return ", ".join(labels[:_LABELS_SHOWN]) + more

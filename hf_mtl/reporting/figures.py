@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any, ParamSpec
+from typing import Any
 
 import numpy as np
 from matplotlib import colormaps, style
@@ -16,8 +16,6 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from .logs import Curve
-
-P = ParamSpec("P")
 
 _WIDTH = 9.6  # inches, which fill the page
 _COLUMNS = 3
@@ -44,7 +42,7 @@ class Image:
     source: str
 
 
-def _image(draw: Callable[P, Figure]) -> Callable[P, Image]:
+def _image[**P](draw: Callable[P, Figure]) -> Callable[P, Image]:
     @wraps(draw)
     def drawn(*args: P.args, **kwargs: P.kwargs) -> Image:
         with style.context(["default", _STYLE]), warnings.catch_warnings():

@@ -13,6 +13,7 @@ from ..errors import UserError
 from ..run_folder import MANIFEST, complete_checkpoints
 from ..whole_files import write_whole
 from .sections import Section, audit_sections, comparison_sections, grouping_sections, run_sections
+lazy from ..data.reading import read_batches
 
 _SIGNATURE = b'<meta name="generator" content="hf-mtl report">'
 _STATE = "trainer_state.json"
@@ -58,8 +59,6 @@ def _sections(folder: Path) -> Iterator[Section]:
         yield from run_sections(state, *(_read(saved / name) for name in files))
     for path in sorted(folder.glob(f"?*{_AUDIT}")):
         if "confusions" in (summary := _read(path)):
-            from ..data.reading import read_batches
-
             rows = path.with_name(path.name.removesuffix(_AUDIT))
             yield from audit_sections(rows.name, summary, next(read_batches(rows, _SUSPECTS)) if rows.exists() else {})
 

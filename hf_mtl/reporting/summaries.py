@@ -14,7 +14,7 @@ class Table:
     def __str__(self) -> str:
         lines = [self.header, *self.rows]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines) + "\n"
+        return "\n".join("  ".join(map(str.ljust, line, widths, strict=False)).rstrip() for line in lines) + "\n"
 
 
 def number(value: float | None, form: str = ".4f") -> str:

@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from ..tasks import Task
+lazy from ..tasks import KINDS, Task
+lazy from ..tasks.columns import column_key
+lazy from ..tasks.infer_layout import CHAT_COLUMNS
 
 _TEXT, _PAIR = '"An example sentence."', '"Another one."'
 _CHOICES = f'["One choice.", {_PAIR}]'
@@ -22,9 +22,7 @@ _ANSWERS = {
 }
 
 
-def whole_snippet(tasks: Sequence["Task"]) -> str:
-    from ..tasks import KINDS
-
+def whole_snippet(tasks: Sequence[Task]) -> str:
     custom = dict.fromkeys(f"{type(task.spec).__name__}()" for task in tasks if task.spec.name not in KINDS)
     kinds = f", kinds=[{', '.join(custom)}]" if custom else ""
     lines = ["import hf_mtl", "", f'pipe = hf_mtl.pipeline("."{kinds})' + "  # import your kinds first" * bool(custom)]
@@ -37,11 +35,8 @@ def whole_snippet(tasks: Sequence["Task"]) -> str:
     return "\n".join(lines)
 
 
-def _example(task: "Task", mask: str = "pipe.model.tokenizer.mask_token") -> str:
+def _example(task: Task, mask: str = "pipe.model.tokenizer.mask_token") -> str:
     """An input as the pipeline takes it."""
-    from ..tasks.columns import column_key
-    from ..tasks.infer_layout import CHAT_COLUMNS
-
     if task.spec.name == "multiple_choice":
         return f"({_TEXT}, {_CHOICES})"
     if task.spec.name == "question_answering":
@@ -53,7 +48,7 @@ def _example(task: "Task", mask: str = "pipe.model.tokenizer.mask_token") -> str
     return f"({_TEXT}, {_PAIR})" if task.text_pair else _TEXT
 
 
-def _tokenized(task: "Task") -> str:
+def _tokenized(task: Task) -> str:
     """That input through the stock tokenizer."""
     texts = _example(task, "tokenizer.mask_token").removeprefix("(").removesuffix(")")
     if _CHAT in texts:
@@ -67,7 +62,7 @@ def _tokenized(task: "Task") -> str:
     return f'tokenizer({texts}, return_tensors="pt")'
 
 
-def stock_snippet(task: "Task", *, adapter: bool, tokenizer: bool) -> str:
+def stock_snippet(task: Task, *, adapter: bool, tokenizer: bool) -> str:
     auto = task.spec.auto_model.__name__
     if adapter:  # it is saved without a config, which would give the size of the head
         auto = auto.replace("AutoModel", "AutoPeftModel")

@@ -30,5 +30,5 @@ def read_draws(folder: Path) -> list[Draw]:
     path, reader = folder / FILE_NAME, TypeAdapter(Draw)
     try:
         return [reader.validate_json(line) for line in path.read_bytes().splitlines()]
-    except (OSError, ValueError):
+    except OSError, ValueError:
         raise UserError(f"{path} is missing or damaged. Name the folder of a run that was trained and saved.") from None

@@ -1,14 +1,13 @@
 """The interface of a task kind."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from .scan import LabelColumn
-    from .task import Task
+lazy from .scan import LabelColumn
+lazy from .task import Task
 
 BLANK = -100  # the class index of a unit without a label
 ABSENT = -1e4  # the logit of a choice or token that a row does not have
@@ -49,63 +48,63 @@ class TaskKind:
         known = type(config) in self.auto_model._model_mapping
         return None if known else f"transformers has no {self.auto_model.__name__} for it"
 
-    def outputs(self, task: "Task") -> int:
+    def outputs(self, task: Task) -> int:
         """The width of a unit's summarised logits."""
         config = self.head_config(task)
         return len(config.get("id2label") or task.labels or ()) or config.get("num_labels", 1)
 
-    def summarize(self, task: "Task", logits: Tensor, targets: Tensor | None) -> Tensor:
+    def summarize(self, task: Task, logits: Tensor, targets: Tensor | None) -> Tensor:
         """What is kept of a batch's logits for scoring and decoding."""
         return logits
 
-    def check_column(self, task: "Task", column: "LabelColumn") -> None:
+    def check_column(self, task: Task, column: LabelColumn) -> None:
         """Raise `UserError` if a split's labels, each of which can be read, are ambiguous together."""
 
-    def resolve(self, task: "Task", column: "LabelColumn") -> "Task":
+    def resolve(self, task: Task, column: LabelColumn) -> Task:
         """Check the training labels, and return the task with `labels` and `class_weights` filled in."""
         return task
 
-    def cell_labels(self, task: "Task", cell: Any) -> list[Any]:
+    def cell_labels(self, task: Task, cell: Any) -> list[Any]:
         """The labels that a cell names, known to the task or not. Empty for kinds without classes."""
         return []
 
-    def head_config(self, task: "Task") -> dict[str, Any]:
+    def head_config(self, task: Task) -> dict[str, Any]:
         """Attributes to set on the stock model's config, such as `id2label` and `problem_type`."""
         raise NotImplementedError
 
-    def targets(self, task: "Task", cells: Sequence[Any], units: Sequence[int]) -> np.ndarray:
+    def targets(self, task: Task, cells: Sequence[Any], units: Sequence[int]) -> np.ndarray:
         """The targets of all units of these rows, [sum(units), …]. Raises `BadCell`.
 
         A blank cell, or a label that the task does not know, gives targets whose `unit_weights` are 0.
         """
         raise NotImplementedError
 
-    def unit_weights(self, task: "Task", targets: Tensor) -> Tensor:
+    def unit_weights(self, task: Task, targets: Tensor) -> Tensor:
         """What each unit adds to the loss's denominator: 0 if blank, otherwise 1 or its class weight."""
         raise NotImplementedError
 
-    def loss(self, task: "Task", logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:
+    def loss(self, task: Task, logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:
         """Each unit's term in the loss's numerator, from float32 `logits` [units, outputs]. 0 if blank."""
         raise NotImplementedError
 
-    def prior_loss(self, task: "Task", targets: Tensor) -> float:
+    def prior_loss(self, task: Task, targets: Tensor) -> float:
         """The mean loss of the best prediction that ignores the text."""
         raise NotImplementedError
 
-    def starting_bias(self, task: "Task", targets: Tensor) -> Tensor | None:
+    def starting_bias(self, task: Task, targets: Tensor) -> Tensor | None:
         """The logits [outputs] at which a new head starts, given a sample of targets. None leaves it at zero."""
         return None
 
-    def decode(self, task: "Task", logits: Tensor, units: Sequence[int]) -> tuple[list[Any], list[Any]]:
+    def decode(self, task: Task, logits: Tensor, units: Sequence[int]) -> tuple[list[Any], list[Any]]:
         """Each row's prediction and score, as plain Python values."""
         raise NotImplementedError
 
-    def metrics(self, task: "Task", predictions: Sequence[Any], cells: Sequence[Any]) -> dict[str, float]:
+    def metrics(self, task: Task, predictions: Sequence[Any], cells: Sequence[Any]) -> dict[str, float]:
         """Scores of decoded predictions over the labelled rows. The first is the task's part of `eval_score`."""
         raise NotImplementedError
 
     def metric_inputs(
-        self, task: "Task", predictions: Sequence[Any], cells: Sequence[Any], feature: Any = None
+        self, task: Task, predictions: Sequence[Any], cells: Sequence[Any], feature: Any = None
     ) -> tuple[list[Any], list[Any]]:
         """The labelled rows' predictions and references, for an `evaluate` module that takes this `feature`."""
         rows = [row for row, cell in enumerate(cells) if cell is not None]

@@ -1,7 +1,5 @@
 """What the kinds with one class per unit share: cross-entropy on hard or soft targets."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,9 +8,7 @@ from torch.nn import functional
 from .base import BLANK, TaskKind
 from .classes import learn_classes, with_class_weights
 from .scan import LabelColumn
-
-if TYPE_CHECKING:
-    from .task import Task
+lazy from .task import Task
 
 
 class CategoricalKind(TaskKind):
@@ -20,20 +16,20 @@ class CategoricalKind(TaskKind):
 
     categorical = True
 
-    def resolve(self, task: "Task", column: LabelColumn) -> "Task":
+    def resolve(self, task: Task, column: LabelColumn) -> Task:
         if task.label_format == "multi_hot":
             raise task.error("`label_format: multi_hot` needs `kind: multi_label`.")
         task, counts = learn_classes(task, column)
         even_share = counts.sum() / np.count_nonzero(counts)
         return with_class_weights(task, lambda: even_share / np.where(counts > 0, counts, even_share))
 
-    def unit_weights(self, task: "Task", targets: Tensor) -> Tensor:
+    def unit_weights(self, task: Task, targets: Tensor) -> Tensor:
         weights = _class_weights(task, targets)
         if targets.is_floating_point():
             return (targets * weights).sum(-1)
         return weights[targets.clamp(min=0)] * (targets != BLANK)
 
-    def loss(self, task: "Task", logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:
+    def loss(self, task: Task, logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:
         weight = None if task.class_weights is None else logits.new_tensor(task.class_weights)
         mass = targets.sum(-1) if targets.is_floating_point() else None
         if mass is not None:  # smoothing must not give a loss to a blank, or a full one to a target that counts little
@@ -43,25 +39,25 @@ class CategoricalKind(TaskKind):
         )
         return losses if mass is None else losses * mass
 
-    def class_masses(self, task: "Task", targets: Tensor) -> Tensor:
+    def class_masses(self, task: Task, targets: Tensor) -> Tensor:
         """Each class's units, times its weight."""
         weights = _class_weights(task, targets)
         if targets.is_floating_point():
             return weights * targets.sum(0)
         return weights * torch.bincount(targets[targets != BLANK], minlength=len(weights))
 
-    def prior_loss(self, task: "Task", targets: Tensor) -> float:
+    def prior_loss(self, task: Task, targets: Tensor) -> float:
         mass = self.class_masses(task, targets)
         return float(torch.special.entr(mass / mass.sum()).sum()) if mass.any() else 0.0
 
-    def best_classes(self, task: "Task", logits: Tensor) -> tuple[list[str], list[float]]:
+    def best_classes(self, task: Task, logits: Tensor) -> tuple[list[str], list[float]]:
         """Each unit's likeliest class and its probability."""
         probabilities, indices = logits.float().softmax(-1).max(-1)
         names = task.labels or []
         return [names[index] for index in indices.tolist()], probabilities.tolist()
 
 
-def _class_weights(task: "Task", targets: Tensor) -> Tensor:
+def _class_weights(task: Task, targets: Tensor) -> Tensor:
     if task.class_weights is None:
         return torch.ones(len(task.labels or ()), device=targets.device)
     return torch.tensor(task.class_weights, device=targets.device)

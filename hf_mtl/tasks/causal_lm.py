@@ -1,7 +1,7 @@
 """Continue a text, complete a prompt, or reply in a chat."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jinja2 import TemplateError
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM
@@ -11,9 +11,7 @@ from .cells import as_nested
 from .language import LanguageKind
 from .scan import LabelColumn
 from .sequence_kind import Example, text_of
-
-if TYPE_CHECKING:
-    from .task import Task
+lazy from .task import Task
 
 # For a tokenizer without one. It is saved with the model.
 PLAIN_CHAT_TEMPLATE = (
@@ -34,13 +32,13 @@ class CausalLM(LanguageKind):
         is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
         return "it is no decoder" if is_encoder or config.is_encoder_decoder else super().unfit_for(config)
 
-    def resolve(self, task: "Task", column: LabelColumn) -> "Task":
+    def resolve(self, task: Task, column: LabelColumn) -> Task:
         plain = task.label == task.text and not any(is_chat(cell) for cell in column.sample.values())
         if plain and self.generates(task):
             raise task.error("plain text has no answer to compare a generated one with. Leave `metric` out.")
         return task
 
-    def encode(self, task: "Task", tokenizer: Any, inputs: list[list[Any]], cells: list[Any] | None) -> list[Example]:
+    def encode(self, task: Task, tokenizer: Any, inputs: list[list[Any]], cells: list[Any] | None) -> list[Example]:
         assert task.max_length is not None
         end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         chats = [messages(cell, row) for row, cell in enumerate(inputs[0])]
@@ -70,7 +68,7 @@ class CausalLM(LanguageKind):
         return examples
 
     def metric_inputs(
-        self, task: "Task", predictions: Sequence[Any], cells: Sequence[Any], feature: Any = None
+        self, task: Task, predictions: Sequence[Any], cells: Sequence[Any], feature: Any = None
     ) -> tuple[list[Any], list[Any]]:
         predicted, true = super().metric_inputs(task, predictions, cells)
         return predicted, [chat[-1]["content"] if (chat := messages(cell, 0)) else str(cell).strip() for cell in true]

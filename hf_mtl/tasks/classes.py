@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,14 +13,12 @@ from .base import BLANK
 from .cells import is_blank, label_key, label_name, number
 from .labels import UNLABELLED, LabelIndex
 from .scan import LabelColumn
-
-if TYPE_CHECKING:
-    from .task import Task
+lazy from .task import Task
 
 TOKEN_IDS = "input_ids"  # the text column of a dataset that is already tokenised
 
 
-def learn_classes(task: "Task", column: LabelColumn) -> tuple["Task", np.ndarray]:
+def learn_classes(task: Task, column: LabelColumn) -> tuple[Task, np.ndarray]:
     """The task with `labels` and `label_format` set, and how often each class occurs."""
     listed = task.labels is not None
     given = task.labels or column.class_names
@@ -53,7 +51,7 @@ def learn_classes(task: "Task", column: LabelColumn) -> tuple["Task", np.ndarray
     return task, totals
 
 
-def _are_indices(task: "Task", counts: Counter[Any]) -> bool:
+def _are_indices(task: Task, counts: Counter[Any]) -> bool:
     """Whether the cells count into the given `labels` instead of naming them."""
     keys = {label_key(label) for label in counts if not is_blank(label)}
     positions = {str(index) for index in range(len(task.labels or ()))}
@@ -62,7 +60,7 @@ def _are_indices(task: "Task", counts: Counter[Any]) -> bool:
     return keys - set(UNLABELLED) <= positions
 
 
-def _refuse_free_text(task: "Task", column: LabelColumn, counts: Counter[Any]) -> None:
+def _refuse_free_text(task: Task, column: LabelColumn, counts: Counter[Any]) -> None:
     total = counts.total()
     if len(counts) > MAX_CLASSES or (total >= 12 and len(counts) > 0.8 * total):
         amount = f"over {MAX_CLASSES:,} distinct values"
@@ -74,7 +72,7 @@ def _refuse_free_text(task: "Task", column: LabelColumn, counts: Counter[Any]) -
         )
 
 
-def _class_names(task: "Task", column: LabelColumn, counts: Counter[Any]) -> list[str]:
+def _class_names(task: Task, column: LabelColumn, counts: Counter[Any]) -> list[str]:
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
     for label, count in counts.items():
         if not is_blank(label):
@@ -90,7 +88,7 @@ def _class_names(task: "Task", column: LabelColumn, counts: Counter[Any]) -> lis
     return sorted(names.values(), key=str.casefold)
 
 
-def _minus_one_is_a_class(task: "Task", column: LabelColumn, others: set[str]) -> bool:
+def _minus_one_is_a_class(task: Task, column: LabelColumn, others: set[str]) -> bool:
     if others == {"0", "1"}:
         raise task.error(
             f"column {column.name!r} holds -1, 0 and 1. Set `labels: [-1, 0, 1]` if -1 is a class, "
@@ -99,7 +97,7 @@ def _minus_one_is_a_class(task: "Task", column: LabelColumn, others: set[str]) -
     return others == {"1"} or any((number(key) or 0) < 0 for key in others)
 
 
-def with_class_weights(task: "Task", balanced: Callable[[], np.ndarray]) -> "Task":
+def with_class_weights(task: Task, balanced: Callable[[], np.ndarray]) -> Task:
     """The task with `class_weights` as a list in the order of its classes."""
     given = task.class_weights
     if given is None:

@@ -1,16 +1,15 @@
 """Find a task's columns in a table, ignoring case and stray spaces."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy from datasets import Dataset
 
 from ..errors import unknown
 from .base import BLANK
 from .labels import LabelIndex
 from .scan import LabelColumn
 from .task import Task
-
-if TYPE_CHECKING:
-    from datasets import Dataset
 
 
 def column_key(name: str) -> str:
@@ -46,7 +45,7 @@ def label_column(task: Task, column_names: Sequence[str]) -> str | None:
     return find_column(task, task.label, column_names) if task.label else None
 
 
-def label_cells(task: Task, dataset: "Dataset", start: int = 0, stop: int | None = None) -> list[Any]:
+def label_cells(task: Task, dataset: Dataset, start: int = 0, stop: int | None = None) -> list[Any]:
     """These rows' labels, with `ClassLabel` indices as names and blanks as None."""
     name = label_column(task, dataset.column_names)
     if name is None:

@@ -2,18 +2,15 @@
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import pyarrow as pa
+lazy from datasets import Dataset
 
 from .cells import words
 from .classes import TOKEN_IDS
 from .columns import column_key
 from .scan import LabelColumn, is_list_type
 from .task import Task
-
-if TYPE_CHECKING:
-    from datasets import Dataset
 
 PARTNERS = {
     "text": ("text_pair",),
@@ -46,7 +43,7 @@ def _named(columns: Sequence[str], *preferences: Sequence[str]) -> list[str]:
     return next(filter(None, matches), [])
 
 
-def _only(task: Task, key: str, candidates: list[str], dataset: "Dataset") -> str:
+def _only(task: Task, key: str, candidates: list[str], dataset: Dataset) -> str:
     if len(candidates) > 1:
         raise task.error(f"the {key} column could be any of {candidates}. Set `{key}` to one of them.")
     if not candidates:
@@ -55,7 +52,7 @@ def _only(task: Task, key: str, candidates: list[str], dataset: "Dataset") -> st
     return candidates[0]
 
 
-def holds_text(dataset: "Dataset", column: str) -> bool:
+def holds_text(dataset: Dataset, column: str) -> bool:
     """Whether a column holds strings, or lists of them."""
     stored = dataset.data.schema.field(column).type
     if is_list_type(stored) or pa.types.is_dictionary(stored):
@@ -63,16 +60,16 @@ def holds_text(dataset: "Dataset", column: str) -> bool:
     return pa.types.is_string(stored) or pa.types.is_large_string(stored) or pa.types.is_string_view(stored)
 
 
-def is_prose(dataset: "Dataset", column: str) -> bool:
+def is_prose(dataset: Dataset, column: str) -> bool:
     texts = [tuple(words(cell)) for cell in LabelColumn(dataset, column).sample.values()]
     return sum(map(len, texts)) >= 2 * len(texts) and 2 * len(set(texts)) > len(texts)
 
 
-def _free_columns(task: Task, dataset: "Dataset") -> list[str]:
+def _free_columns(task: Task, dataset: Dataset) -> list[str]:
     return [column for column in dataset.column_names if column not in (task.text, task.text_pair, task.label)]
 
 
-def infer_text(task: Task, dataset: "Dataset", per_word: bool) -> str:
+def infer_text(task: Task, dataset: Dataset, per_word: bool) -> str:
     columns = [column for column in _free_columns(task, dataset) if holds_text(dataset, column)]
     paired = [first for first, seconds in PARTNERS.items() if _named(dataset.column_names, seconds)]
     usual = _named(columns, WORD_COLUMNS if per_word else (), ["text"], paired, _TEXTS, WORD_COLUMNS)
@@ -83,12 +80,12 @@ def infer_text(task: Task, dataset: "Dataset", per_word: bool) -> str:
     return _only(task, "text", usual or [column for column in others if is_prose(dataset, column)] or others, dataset)
 
 
-def infer_pair(task: Task, dataset: "Dataset") -> str | None:
+def infer_pair(task: Task, dataset: Dataset) -> str | None:
     partners = _named(_free_columns(task, dataset), *([name] for name in PARTNERS.get(column_key(task.text or ""), ())))
     return _only(task, "text_pair", partners, dataset) if partners else None
 
 
-def infer_label(task: Task, dataset: "Dataset", per_word: bool) -> str:
+def infer_label(task: Task, dataset: Dataset, per_word: bool) -> str:
     columns = _free_columns(task, dataset)
     name = column_key(task.name)
     scores = SCORE_COLUMNS if task.kind is not None and task.spec.name == "regression" else ()

@@ -1,7 +1,9 @@
 """Tell a task's kind from its labels."""
 
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy from datasets import Dataset
 
 from ..limits import MAX_CLASSES
 from .cells import as_list, label_key, number, words
@@ -14,13 +16,10 @@ from .multi_label import listed_labels
 from .scan import LabelColumn
 from .task import Task
 
-if TYPE_CHECKING:
-    from datasets import Dataset
-
 _FEW_CLASSES = 20  # whole numbers with no more values than this are classes, like the stars of a review
 
 
-def infer_kind(task: Task, dataset: "Dataset", column: LabelColumn, word_column: str) -> str:
+def infer_kind(task: Task, dataset: Dataset, column: LabelColumn, word_column: str) -> str:
     """`word_column` is where the words would be if the labels were tags."""
     cells = list(column.sample.values())
     listed = 2 * sum(as_list(cell) is not None for cell in cells) > len(cells)
@@ -36,7 +35,7 @@ def infer_kind(task: Task, dataset: "Dataset", column: LabelColumn, word_column:
     return "multi_label" if _are_joined_labels(task, counts) else "classification"
 
 
-def _are_tags(dataset: "Dataset", column: LabelColumn, word_column: str, listed: bool) -> bool:
+def _are_tags(dataset: Dataset, column: LabelColumn, word_column: str, listed: bool) -> bool:
     tags = {row: as_list(cell) or str(cell).split() for row, cell in column.sample.items() if cell != []}
     if all(len(items) < 2 for items in tags.values()):
         return False

@@ -1,15 +1,13 @@
 """Recognise the kinds that have a usual layout of columns, and choose their columns."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+
+lazy from datasets import Dataset
 
 from .columns import column_key
 from .infer_columns import infer_label, infer_text, is_prose
 from .sequence_kind import SequenceKind
 from .task import Task
-
-if TYPE_CHECKING:
-    from datasets import Dataset
 
 CHAT_COLUMNS = ("messages", "conversation")
 _CHOICES = ("choices", "options", "endings")
@@ -17,7 +15,7 @@ _PROMPTS: dict[str, tuple[str, ...]] = {"prompt": ("completion", "response"), "i
 _SOURCES = {"source": ("target",), "src": ("tgt",), "document": ("summary",), "article": ("highlights", "summary")}
 
 
-def infer_layout(task: Task, dataset: "Dataset") -> Task | None:
+def infer_layout(task: Task, dataset: Dataset) -> Task | None:
     """The task with its kind and columns settled, or None if it is of a kind that labels rows or words."""
     columns = {column_key(name): name for name in dataset.column_names}
 

@@ -11,7 +11,7 @@ from .regression import Regression
 from .seq2seq import Seq2Seq
 from .token_classification import TokenClassification
 
-_CLASSES = (
+_CLASSES: tuple[type[TaskKind], ...] = (
     *(Classification, MultiLabel, Regression, TokenClassification, MultipleChoice, QuestionAnswering),
     *(MaskedLM, CausalLM, Seq2Seq),
 )

@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .base import BLANK, BadCell
 from .cells import is_blank, label_key, label_name, number
-
-if TYPE_CHECKING:
-    from .task import Task
+lazy from .task import Task
 
 UNLABELLED = ("-1", str(BLANK))  # these mean "no label", unless the task has a class of that name
 
@@ -16,7 +14,7 @@ UNLABELLED = ("-1", str(BLANK))  # these mean "no label", unless the task has a 
 class LabelIndex(dict[Any, int]):
     """Maps a label to its class, and a blank to `BLANK`. Unknown labels get further numbers, after the classes."""
 
-    def __init__(self, task: "Task") -> None:
+    def __init__(self, task: Task) -> None:
         self.names = list(task.labels or ())
         self.classes = len(self.names)
         self._exact, self._by_key = _spellings(tuple(self.names), task.label_format == "indices")

@@ -1,14 +1,12 @@
 """Recover hidden tokens of unlabelled text."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from transformers import AutoModelForMaskedLM
 
 from .language import LanguageKind
 from .sequence_kind import Example, text_of
-
-if TYPE_CHECKING:
-    from .task import Task
+lazy from .task import Task
 
 
 class MaskedLM(LanguageKind):
@@ -21,10 +19,10 @@ class MaskedLM(LanguageKind):
     def unfit_for(self, config: Any) -> str | None:
         return "it is no encoder" if config.is_encoder_decoder else super().unfit_for(config)
 
-    def generates(self, task: "Task") -> bool:
+    def generates(self, task: Task) -> bool:
         return False
 
-    def encode(self, task: "Task", tokenizer: Any, inputs: list[list[Any]], cells: list[Any] | None) -> list[Example]:
+    def encode(self, task: Task, tokenizer: Any, inputs: list[list[Any]], cells: list[Any] | None) -> list[Example]:
         if tokenizer.mask_token_id is None:
             raise task.error("the tokenizer has no mask token. Choose a backbone that was trained on masked text.")
         texts = [" ".join(cell) if isinstance(cell, list) else text_of(cell) for cell in inputs[0]]

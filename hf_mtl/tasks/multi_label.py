@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,9 +17,8 @@ from .cells import as_collection, is_blank, label_key
 from .classes import learn_classes, with_class_weights
 from .labels import LabelIndex, label_config, require_flat
 from .scan import LabelColumn
-
-if TYPE_CHECKING:
-    from .task import Task
+lazy from .metrics import MultiLabelScores, compute
+lazy from .task import Task
 
 _BITS = {0: False, 1: True, "0": False, "1": True}  # 0.0 and False are the same key as 0
 
@@ -45,7 +44,7 @@ class MultiLabel(TaskKind):
     metric_names = ("f1",)
     auto_model = AutoModelForSequenceClassification
 
-    def resolve(self, task: "Task", column: LabelColumn) -> "Task":
+    def resolve(self, task: Task, column: LabelColumn) -> Task:
         sample = [listed_labels(cell) for cell in column.sample.values()]
         if not task.labels and any(isinstance(item, float) and item % 1 for items in sample for item in items):
             raise task.error(f"column {column.name!r} holds lists of scores. Give each score a column and a task.")
@@ -64,7 +63,7 @@ class MultiLabel(TaskKind):
 
         return with_class_weights(task, negatives_per_positive)
 
-    def _count_vectors(self, task: "Task", column: LabelColumn) -> np.ndarray:
+    def _count_vectors(self, task: Task, column: LabelColumn) -> np.ndarray:
         counts = np.zeros(len(task.labels or ()))
         for row, cell in column.labelled():
             items = cell if isinstance(cell, list) else listed_labels(cell)
@@ -74,16 +73,16 @@ class MultiLabel(TaskKind):
             counts += bits
         return counts
 
-    def cell_labels(self, task: "Task", cell: Any) -> list[Any]:
+    def cell_labels(self, task: Task, cell: Any) -> list[Any]:
         items = listed_labels(cell)
         if task.label_format == "multi_hot" and (bits := _bits(items)):
             return list(compress(task.labels or (), bits))
         return items
 
-    def head_config(self, task: "Task") -> dict[str, Any]:
+    def head_config(self, task: Task) -> dict[str, Any]:
         return {**label_config(task.labels or ()), "problem_type": "multi_label_classification"}
 
-    def _classes(self, task: "Task", index: LabelIndex, cell: Any, row: int) -> set[int] | None:
+    def _classes(self, task: Task, index: LabelIndex, cell: Any, row: int) -> set[int] | None:
         """The numbers of a cell's labels, or None if it is blank."""
         if is_blank(cell):
             return None
@@ -94,7 +93,7 @@ class MultiLabel(TaskKind):
         classes = {index[label] for label in labels}
         return None if classes == {BLANK} else classes - {BLANK}
 
-    def targets(self, task: "Task", cells: Sequence[Any], units: Sequence[int]) -> np.ndarray:
+    def targets(self, task: Task, cells: Sequence[Any], units: Sequence[int]) -> np.ndarray:
         index = LabelIndex(task)
         targets = np.zeros((len(cells), index.classes), dtype=np.float32)
         for row, cell in enumerate(cells):
@@ -105,30 +104,30 @@ class MultiLabel(TaskKind):
                 targets[row, list(classes)] = 1
         return targets
 
-    def unit_weights(self, task: "Task", targets: Tensor) -> Tensor:
+    def unit_weights(self, task: Task, targets: Tensor) -> Tensor:
         return (~targets[:, 0].isnan()).float()
 
-    def loss(self, task: "Task", logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:
+    def loss(self, task: Task, logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:
         smoothed = targets.nan_to_num() * (1 - label_smoothing) + label_smoothing / 2
         weight = None if task.class_weights is None else logits.new_tensor(task.class_weights)
         losses = functional.binary_cross_entropy_with_logits(logits, smoothed, pos_weight=weight, reduction="none")
         return losses.mean(-1) * self.unit_weights(task, targets)
 
-    def prior_loss(self, task: "Task", targets: Tensor) -> float:
+    def prior_loss(self, task: Task, targets: Tensor) -> float:
         rate = targets.nanmean(0)
         mass = torch.stack([rate * targets.new_tensor(task.class_weights or 1.0), 1 - rate])
         return float(-torch.xlogy(mass, mass / mass.sum(0)).sum(0).nan_to_num().mean())
 
-    def starting_bias(self, task: "Task", targets: Tensor) -> Tensor:
+    def starting_bias(self, task: Task, targets: Tensor) -> Tensor:
         present, absent = targets.nansum(0), (1 - targets).nansum(0)
         return ((present + 0.5) * targets.new_tensor(task.class_weights or 1.0) / (absent + 0.5)).clamp(min=1e-6).log()
 
-    def decode(self, task: "Task", logits: Tensor, units: Sequence[int]) -> tuple[list[Any], list[Any]]:
+    def decode(self, task: Task, logits: Tensor, units: Sequence[int]) -> tuple[list[Any], list[Any]]:
         scores = [dict(zip(task.labels or (), row, strict=True)) for row in logits.float().sigmoid().tolist()]
         return [[label for label, probability in row.items() if probability > 0.5] for row in scores], scores
 
     def metric_inputs(
-        self, task: "Task", predictions: Sequence[Any], cells: Sequence[Any], feature: Any = None
+        self, task: Task, predictions: Sequence[Any], cells: Sequence[Any], feature: Any = None
     ) -> tuple[list[Any], list[Any]]:
         index = LabelIndex(task)
         predicted, true = [], []
@@ -142,7 +141,5 @@ class MultiLabel(TaskKind):
 
         return multi_hot(predicted), multi_hot(true)
 
-    def metrics(self, task: "Task", predictions: Sequence[Any], cells: Sequence[Any]) -> dict[str, float]:
-        from .metrics import MultiLabelScores, compute
-
+    def metrics(self, task: Task, predictions: Sequence[Any], cells: Sequence[Any]) -> dict[str, float]:
         return compute(MultiLabelScores, *self.metric_inputs(task, predictions, cells))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate, chain, pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,9 +16,8 @@ from .categorical import CategoricalKind
 from .cells import as_list, number
 from .scan import LabelColumn
 from .sequence_kind import Example, SequenceKind, text_of
-
-if TYPE_CHECKING:
-    from .task import Task
+lazy from .metrics import ClassScores, compute
+lazy from .task import Task
 
 
 class MultipleChoice(SequenceKind, CategoricalKind):
@@ -29,7 +28,7 @@ class MultipleChoice(SequenceKind, CategoricalKind):
     metric_names = ("accuracy",)
     auto_model = AutoModelForMultipleChoice
 
-    def resolve(self, task: "Task", column: LabelColumn) -> "Task":
+    def resolve(self, task: Task, column: LabelColumn) -> Task:
         choices = column.sibling(str(task.text_pair))
         most = max((len(as_list(cell) or ()) for _, cell in choices.labelled()), default=0)
         if most < 2:
@@ -41,19 +40,19 @@ class MultipleChoice(SequenceKind, CategoricalKind):
             raise task.error("a choice's place is no class. Leave `class_weights` out.")
         return replace(task, labels=task.labels or [str(place) for place in range(most)])
 
-    def cell_labels(self, task: "Task", cell: Any) -> list[Any]:
+    def cell_labels(self, task: Task, cell: Any) -> list[Any]:
         with suppress(BadCell):  # `targets` reports it
             if 0 <= (place := _place(cell, 0)) < len(task.labels or ()):
                 return [(task.labels or [])[place]]
         return []
 
-    def head_config(self, task: "Task") -> dict[str, Any]:
+    def head_config(self, task: Task) -> dict[str, Any]:
         return {}
 
-    def targets(self, task: "Task", cells: Sequence[Any], units: Sequence[int]) -> np.ndarray:
+    def targets(self, task: Task, cells: Sequence[Any], units: Sequence[int]) -> np.ndarray:
         return np.array([_place(cell, row) for row, cell in enumerate(cells)], dtype=np.int64)
 
-    def encode(self, task: "Task", tokenizer: Any, inputs: list[list[Any]], cells: list[Any] | None) -> list[Example]:
+    def encode(self, task: Task, tokenizer: Any, inputs: list[list[Any]], cells: list[Any] | None) -> list[Example]:
         choices = [as_list(cell) or [] for cell in inputs[1]]
         for row, own in enumerate(choices):
             if not 0 < len(own) <= len(task.labels or ()):
@@ -69,7 +68,7 @@ class MultipleChoice(SequenceKind, CategoricalKind):
             for start, stop in pairwise(accumulate(map(len, choices), initial=0))
         ]
 
-    def loss(self, task: "Task", logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:
+    def loss(self, task: Task, logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:
         losses = super().loss(task, logits, targets)
         if not label_smoothing:
             return losses
@@ -77,19 +76,17 @@ class MultipleChoice(SequenceKind, CategoricalKind):
         spread = super().loss(task, logits, offered / offered.sum(1, keepdim=True))
         return torch.lerp(losses, spread * self.unit_weights(task, targets), label_smoothing)
 
-    def decode(self, task: "Task", logits: Tensor, units: Sequence[int]) -> tuple[list[Any], list[Any]]:
+    def decode(self, task: Task, logits: Tensor, units: Sequence[int]) -> tuple[list[Any], list[Any]]:
         probabilities, places = logits.softmax(-1).max(-1)
         return places.tolist(), probabilities.tolist()
 
     def metric_inputs(
-        self, task: "Task", predictions: Sequence[Any], cells: Sequence[Any], feature: Any = None
+        self, task: Task, predictions: Sequence[Any], cells: Sequence[Any], feature: Any = None
     ) -> tuple[list[Any], list[Any]]:
         predicted, true = super().metric_inputs(task, predictions, cells)
         return predicted, self.targets(task, true, []).tolist()
 
-    def metrics(self, task: "Task", predictions: Sequence[Any], cells: Sequence[Any]) -> dict[str, float]:
-        from .metrics import ClassScores, compute
-
+    def metrics(self, task: Task, predictions: Sequence[Any], cells: Sequence[Any]) -> dict[str, float]:
         scores = compute(ClassScores, *self.metric_inputs(task, predictions, cells))
         return {name: value for name, value in scores.items() if name in self.metric_names}
 

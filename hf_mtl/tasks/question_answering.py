@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,9 +13,8 @@ from transformers import AutoModelForQuestionAnswering
 from .base import ABSENT, BLANK, BadCell
 from .cells import as_nested
 from .sequence_kind import Example, SequenceKind, text_of
-
-if TYPE_CHECKING:
-    from .task import Task
+lazy from .task import Task
+lazy from .text_metrics import AnswerScores, compute
 
 _LONGEST_ANSWER = 30  # tokens
 
@@ -39,16 +38,16 @@ class QuestionAnswering(SequenceKind):
     metric_names = ("f1", "exact_match")
     auto_model = AutoModelForQuestionAnswering
 
-    def head_config(self, task: "Task") -> dict[str, Any]:
+    def head_config(self, task: Task) -> dict[str, Any]:
         return {"num_labels": 2}
 
-    def outputs(self, task: "Task") -> int:
+    def outputs(self, task: Task) -> int:
         return 2 * (task.max_length or 0)
 
-    def targets(self, task: "Task", cells: Sequence[Any], units: Sequence[int]) -> np.ndarray:
+    def targets(self, task: Task, cells: Sequence[Any], units: Sequence[int]) -> np.ndarray:
         return np.full((sum(units), 2), BLANK)
 
-    def encode(self, task: "Task", tokenizer: Any, inputs: list[list[Any]], cells: list[Any] | None) -> list[Example]:
+    def encode(self, task: Task, tokenizer: Any, inputs: list[list[Any]], cells: list[Any] | None) -> list[Example]:
         examples = []
         for row, windows in enumerate(_windows(task, tokenizer, inputs)):
             lengths = [len(window.input_ids) for window in windows]
@@ -61,10 +60,10 @@ class QuestionAnswering(SequenceKind):
             examples.append(Example(ids, types, lengths, np.cumsum([0, *lengths[:-1]]).tolist(), targets))
         return examples
 
-    def unit_weights(self, task: "Task", targets: Tensor) -> Tensor:
+    def unit_weights(self, task: Task, targets: Tensor) -> Tensor:
         return (targets[:, 0] != BLANK).float()
 
-    def loss(self, task: "Task", logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:
+    def loss(self, task: Task, logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:
         logits = logits.unflatten(1, (-1, 2))
         losses = functional.cross_entropy(logits, targets, ignore_index=BLANK, reduction="none")
         if label_smoothing:
@@ -73,12 +72,12 @@ class QuestionAnswering(SequenceKind):
             losses = torch.lerp(losses, spread, label_smoothing)
         return losses.mean(1)
 
-    def prior_loss(self, task: "Task", targets: Tensor) -> float:
+    def prior_loss(self, task: Task, targets: Tensor) -> float:
         counts = [ends.bincount() for ends in targets[targets[:, 0] != BLANK].T]
         return float(sum(torch.special.entr(own / own.sum()).sum() for own in counts)) / 2
 
     def answers(
-        self, task: "Task", tokenizer: Any, inputs: list[list[Any]], logits: Tensor
+        self, task: Task, tokenizer: Any, inputs: list[list[Any]], logits: Tensor
     ) -> tuple[list[Any], list[Any]]:
         """Each row's best span over all its windows, and its probability within its window."""
         found, scores, units = [], [], iter(logits.unflatten(1, (-1, 2)))
@@ -99,19 +98,17 @@ class QuestionAnswering(SequenceKind):
             scores.append(best[2])
         return found, scores
 
-    def metrics(self, task: "Task", predictions: Sequence[Any], cells: Sequence[Any]) -> dict[str, float]:
-        from .text_metrics import AnswerScores, compute
-
+    def metrics(self, task: Task, predictions: Sequence[Any], cells: Sequence[Any]) -> dict[str, float]:
         return compute(AnswerScores, *self.metric_inputs(task, predictions, cells))
 
     def metric_inputs(
-        self, task: "Task", predictions: Sequence[Any], cells: Sequence[Any], feature: Any = None
+        self, task: Task, predictions: Sequence[Any], cells: Sequence[Any], feature: Any = None
     ) -> tuple[list[Any], list[Any]]:
         predicted, true = super().metric_inputs(task, predictions, cells)
         return predicted, [_answers(cell, row)[0] for row, cell in enumerate(true)]
 
 
-def _windows(task: "Task", tokenizer: Any, inputs: list[list[Any]]) -> list[list[_Window]]:
+def _windows(task: Task, tokenizer: Any, inputs: list[list[Any]]) -> list[list[_Window]]:
     assert task.max_length is not None
     encoded = tokenizer(*([text_of(cell) for cell in column] for column in inputs), truncation=False, verbose=False)
     rows: list[list[_Window]] = []

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -12,9 +12,8 @@ from .base import BadCell, TaskKind
 from .cells import is_blank, number
 from .labels import label_config
 from .scan import LabelColumn, is_list_type
-
-if TYPE_CHECKING:
-    from .task import Task
+lazy from .metrics import Correlations, compute
+lazy from .task import Task
 
 _THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2}([.,])\d{3}\s*")
 _LARGEST = float(np.finfo(np.float32).max)
@@ -38,7 +37,7 @@ class Regression(TaskKind):
     metric_names = ("pearson", "spearman")
     auto_model = AutoModelForSequenceClassification
 
-    def resolve(self, task: "Task", column: LabelColumn) -> "Task":
+    def resolve(self, task: Task, column: LabelColumn) -> Task:
         if task.labels is not None or task.class_weights is not None:
             raise task.error("regression takes no `labels` or `class_weights`. Remove them, or change `kind`.")
         if is_list_type(column.type):
@@ -56,7 +55,7 @@ class Regression(TaskKind):
         self.check_column(task, column)
         return task
 
-    def check_column(self, task: "Task", column: LabelColumn) -> None:
+    def check_column(self, task: Task, column: LabelColumn) -> None:
         """A cell such as 2,125 is a fraction only beside the likes of 3,5, and there 2.125 is in doubt."""
         doubtful: dict[str, str] = {}
         decimal_comma = False
@@ -73,34 +72,32 @@ class Regression(TaskKind):
                 "Write the numbers with a decimal point and no thousands separator."
             )
 
-    def head_config(self, task: "Task") -> dict[str, Any]:
+    def head_config(self, task: Task) -> dict[str, Any]:
         return {**label_config([task.name]), "problem_type": "regression"}
 
-    def targets(self, task: "Task", cells: Sequence[Any], units: Sequence[int]) -> np.ndarray:
+    def targets(self, task: Task, cells: Sequence[Any], units: Sequence[int]) -> np.ndarray:
         return np.array([_value(cell, row) for row, cell in enumerate(cells)], dtype=np.float32).reshape(-1, 1)
 
-    def unit_weights(self, task: "Task", targets: Tensor) -> Tensor:
+    def unit_weights(self, task: Task, targets: Tensor) -> Tensor:
         return (~targets[:, 0].isnan()).float()
 
-    def loss(self, task: "Task", logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:
+    def loss(self, task: Task, logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:
         return (logits - targets.nan_to_num())[:, 0].square() * self.unit_weights(task, targets)
 
-    def prior_loss(self, task: "Task", targets: Tensor) -> float:
+    def prior_loss(self, task: Task, targets: Tensor) -> float:
         return float((targets - targets.nanmean()).square().nanmean().nan_to_num())
 
-    def starting_bias(self, task: "Task", targets: Tensor) -> Tensor:
+    def starting_bias(self, task: Task, targets: Tensor) -> Tensor:
         return targets.nanmean(0).nan_to_num()
 
-    def decode(self, task: "Task", logits: Tensor, units: Sequence[int]) -> tuple[list[Any], list[Any]]:
+    def decode(self, task: Task, logits: Tensor, units: Sequence[int]) -> tuple[list[Any], list[Any]]:
         return logits[:, 0].tolist(), [None] * len(logits)
 
     def metric_inputs(
-        self, task: "Task", predictions: Sequence[Any], cells: Sequence[Any], feature: Any = None
+        self, task: Task, predictions: Sequence[Any], cells: Sequence[Any], feature: Any = None
     ) -> tuple[list[Any], list[Any]]:
         rows = [row for row, cell in enumerate(cells) if not is_blank(cell)]
         return [predictions[row] for row in rows], [_value(cells[row], row) for row in rows]
 
-    def metrics(self, task: "Task", predictions: Sequence[Any], cells: Sequence[Any]) -> dict[str, float]:
-        from .metrics import Correlations, compute
-
+    def metrics(self, task: Task, predictions: Sequence[Any], cells: Sequence[Any]) -> dict[str, float]:
         return compute(Correlations, *self.metric_inputs(task, predictions, cells))

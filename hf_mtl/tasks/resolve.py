@@ -1,7 +1,8 @@
 """Fill in what a task leaves out, from its training data."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+
+lazy from datasets import Dataset
 
 from .cells import as_list
 from .classes import TOKEN_IDS
@@ -13,21 +14,18 @@ from .kinds import KINDS
 from .scan import LabelColumn
 from .task import Task
 
-if TYPE_CHECKING:
-    from datasets import Dataset
 
-
-def resolve_task(task: Task, dataset: "Dataset") -> Task:
+def resolve_task(task: Task, dataset: Dataset) -> Task:
     """A copy of the task with its kind, columns, labels and class weights settled. Raises `UserError`."""
     return resolve_labels(infer_task(task, dataset), dataset)
 
 
-def resolve_labels(task: Task, dataset: "Dataset") -> Task:
+def resolve_labels(task: Task, dataset: Dataset) -> Task:
     """The second half of `resolve_task`, for a task that `infer_task` returned."""
     return task.spec.resolve(task, LabelColumn(dataset, str(task.label)))
 
 
-def infer_task(task: Task, dataset: "Dataset") -> Task:
+def infer_task(task: Task, dataset: Dataset) -> Task:
     """The first half of `resolve_task`: a copy of the task with its kind and columns settled."""
     if len(dataset) == 0:
         raise task.error("the training data has no rows. Add some, or remove the task.")
@@ -67,7 +65,7 @@ def _refuse_nested_labels(task: Task, column: LabelColumn) -> None:
             )
 
 
-def _check_inputs(task: Task, dataset: "Dataset") -> None:
+def _check_inputs(task: Task, dataset: Dataset) -> None:
     for key in ("text", "text_pair"):
         name = getattr(task, key)
         if name == task.label:

@@ -4,16 +4,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+lazy from datasets import Dataset
 
 from ..places import rows_in
 from .cells import is_blank
-
-if TYPE_CHECKING:
-    from datasets import Dataset
 
 BATCH_ROWS = 50_000
 SAMPLE_ROWS = 1_000
@@ -26,7 +24,7 @@ def is_list_type(arrow_type: pa.DataType) -> bool:
 class LabelColumn:
     """One column's labels. Only a batch at a time is in memory."""
 
-    def __init__(self, dataset: "Dataset", name: str) -> None:
+    def __init__(self, dataset: Dataset, name: str) -> None:
         self.name = name
         self._dataset = dataset
         self._rows = dataset.select_columns([name]).with_format("arrow")
@@ -34,7 +32,7 @@ class LabelColumn:
         feature = dataset.features[name]
         self.class_names: list[str] | None = getattr(getattr(feature, "feature", feature), "names", None)
 
-    def sibling(self, name: str) -> "LabelColumn":
+    def sibling(self, name: str) -> LabelColumn:
         """Another column of the same dataset."""
         return LabelColumn(self._dataset, name)
 

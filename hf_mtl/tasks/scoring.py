@@ -9,6 +9,7 @@ from numbers import Real
 from typing import Any
 
 import torch
+lazy import evaluate
 
 from .task import Task
 
@@ -84,8 +85,6 @@ def _name(metric: Any) -> str:
 
 @cache
 def _load(name: str, config_name: str | None) -> Any:
-    import evaluate
-
     return evaluate.load(name, config_name, keep_in_memory=True)
 
 

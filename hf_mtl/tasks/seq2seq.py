@@ -1,15 +1,13 @@
 """Write a target text for a source text, with an encoder-decoder."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from transformers import AutoModelForSeq2SeqLM
 
 from .base import BLANK
 from .language import LanguageKind
 from .sequence_kind import Example, text_of
-
-if TYPE_CHECKING:
-    from .task import Task
+lazy from .task import Task
 
 
 class Seq2Seq(LanguageKind):
@@ -20,10 +18,10 @@ class Seq2Seq(LanguageKind):
     metric_names = ("chrf", "bleu", "perplexity")
     auto_model = AutoModelForSeq2SeqLM
 
-    def generates(self, task: "Task") -> bool:
+    def generates(self, task: Task) -> bool:
         return task.metric is None or super().generates(task)
 
-    def encode(self, task: "Task", tokenizer: Any, inputs: list[list[Any]], cells: list[Any] | None) -> list[Example]:
+    def encode(self, task: Task, tokenizer: Any, inputs: list[list[Any]], cells: list[Any] | None) -> list[Example]:
         limit = {"truncation": True, "max_length": task.max_length}
         texts = [
             [task.prefix + text_of(cell) for cell in inputs[0]],

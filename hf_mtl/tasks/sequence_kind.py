@@ -1,14 +1,12 @@
 """What the kinds share that tokenise their rows in their own way."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .base import BLANK, TaskKind
-
-if TYPE_CHECKING:
-    from .task import Task
+lazy from .task import Task
 
 
 class Example(NamedTuple):
@@ -26,11 +24,11 @@ class SequenceKind(TaskKind):
 
     tags_words = False
 
-    def encode(self, task: "Task", tokenizer: Any, inputs: list[list[Any]], cells: list[Any] | None) -> list[Example]:
+    def encode(self, task: Task, tokenizer: Any, inputs: list[list[Any]], cells: list[Any] | None) -> list[Example]:
         """`inputs` holds the input columns. Without `cells`, the rows are to be answered. Raises `BadCell`."""
         raise NotImplementedError
 
-    def targets(self, task: "Task", cells: Sequence[Any], units: Sequence[int]) -> np.ndarray:
+    def targets(self, task: Task, cells: Sequence[Any], units: Sequence[int]) -> np.ndarray:
         """Only their shape and type: the real ones need a tokenizer, and come from `encode`."""
         return np.full(sum(units), BLANK)
 

@@ -136,7 +136,7 @@ class Task:
         return data
 
     @classmethod
-    def from_json(cls, data: Mapping[str, Any], kinds: Iterable[TaskKind] = ()) -> "Task":
+    def from_json(cls, data: Mapping[str, Any], kinds: Iterable[TaskKind] = ()) -> Task:
         """The inverse of `to_json`. A custom kind is looked up by name in `kinds`."""
         custom = {kind.name: kind for kind in kinds}
         kind = data.get("kind")

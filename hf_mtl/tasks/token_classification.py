@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,9 +14,8 @@ from .categorical import CategoricalKind
 from .cells import as_list, is_blank
 from .entities import marks_entities
 from .labels import LabelIndex, label_config, require_flat
-
-if TYPE_CHECKING:
-    from .task import Task
+lazy from .metrics import TagScores, compute
+lazy from .task import Task
 
 
 class TokenClassification(CategoricalKind):
@@ -25,21 +24,21 @@ class TokenClassification(CategoricalKind):
     metric_names = ("f1", "accuracy")
     auto_model = AutoModelForTokenClassification
 
-    def cell_labels(self, task: "Task", cell: Any) -> list[Any]:
+    def cell_labels(self, task: Task, cell: Any) -> list[Any]:
         if is_blank(cell):
             return []
         tags = as_list(cell)
         return str(cell).split() if tags is None else tags
 
-    def head_config(self, task: "Task") -> dict[str, Any]:
+    def head_config(self, task: Task) -> dict[str, Any]:
         return {**label_config(task.labels or ()), "problem_type": None}
 
-    def starting_bias(self, task: "Task", targets: Tensor) -> Tensor:
+    def starting_bias(self, task: Task, targets: Tensor) -> Tensor:
         every_tag = torch.arange(len(task.labels or ()))  # once more each: a sample may lack a rare one
         logits = self.class_masses(task, torch.cat([targets, every_tag])).clamp(min=1e-6).log()
         return logits - logits.mean()
 
-    def _tags(self, task: "Task", cell: Any, row: int, words: int) -> list[Any]:
+    def _tags(self, task: Task, cell: Any, row: int, words: int) -> list[Any]:
         if is_blank(cell):
             return [None] * words
         tags = self.cell_labels(task, cell)
@@ -48,19 +47,19 @@ class TokenClassification(CategoricalKind):
             raise BadCell(row, f"there are {words} words but {len(tags)} tags; give each word one tag")
         return tags
 
-    def targets(self, task: "Task", cells: Sequence[Any], units: Sequence[int]) -> np.ndarray:
+    def targets(self, task: Task, cells: Sequence[Any], units: Sequence[int]) -> np.ndarray:
         index = LabelIndex(task)
         tags = (tag for row, cell in enumerate(cells) for tag in self._tags(task, cell, row, units[row]))
         classes = np.fromiter(map(index.__getitem__, tags), dtype=np.int64)
         return np.where(classes < index.classes, classes, BLANK)
 
-    def decode(self, task: "Task", logits: Tensor, units: Sequence[int]) -> tuple[list[Any], list[Any]]:
+    def decode(self, task: Task, logits: Tensor, units: Sequence[int]) -> tuple[list[Any], list[Any]]:
         tags, probabilities = self.best_classes(task, logits)
         spans = list(pairwise(accumulate(units, initial=0)))
         return [tags[start:stop] for start, stop in spans], [probabilities[start:stop] for start, stop in spans]
 
     def metric_inputs(
-        self, task: "Task", predictions: Sequence[Any], cells: Sequence[Any], feature: Any = None
+        self, task: Task, predictions: Sequence[Any], cells: Sequence[Any], feature: Any = None
     ) -> tuple[list[Any], list[Any]]:
         index = LabelIndex(task)
         predicted, true = [], []
@@ -73,8 +72,6 @@ class TokenClassification(CategoricalKind):
             return [index[tag] for tags in predicted for tag in tags], [index[tag] for tags in true for tag in tags]
         return predicted, true
 
-    def metrics(self, task: "Task", predictions: Sequence[Any], cells: Sequence[Any]) -> dict[str, float]:
-        from .metrics import TagScores, compute
-
+    def metrics(self, task: Task, predictions: Sequence[Any], cells: Sequence[Any]) -> dict[str, float]:
         inputs = self.metric_inputs(task, predictions, cells)
         return compute(TagScores, *inputs, by_entity=marks_entities(task.labels or ()))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-from typing import Any
 
 from transformers import TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
@@ -82,10 +81,5 @@ def check_arguments(args: TrainingArguments, *, stock_script: bool) -> None:
         raise UserError("hub_strategy cannot upload checkpoints: only model files go. Choose 'every_save' or 'end'.")
     if "lomo" in str(args.optim) or "layerwise" in str(args.optim):
         raise UserError(f"optim={args.optim} updates weights during backward, before tasks are combined. Use another.")
-    if _checkpointing_options(args).get("use_reentrant"):
+    if (args.activation_checkpointing_kwargs or {}).get("use_reentrant"):
         raise UserError("Reentrant checkpointing cannot keep the tasks' gradients apart. Set use_reentrant=False.")
-
-
-def _checkpointing_options(args: TrainingArguments) -> dict[str, Any]:
-    # transformers renamed the field after 5.17.
-    return getattr(args, "activation_checkpointing_kwargs", None) or args.gradient_checkpointing_kwargs or {}

@@ -13,6 +13,7 @@ from transformers import (
     MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
     PreTrainedModel,
 )
+lazy from peft import get_peft_model
 
 from ..data.collating import Collator, fetch
 from ..errors import UserError
@@ -52,8 +53,6 @@ def is_stock_script(model: Any, tasks: Any, dataset: Any) -> bool:
 def with_adapter(stock: Any, peft_config: Any) -> Any:
     """The model as `peft.get_peft_model` wraps it, with its head left trainable."""
     config = lora_config(peft_config)
-    from peft import get_peft_model
-
     if stock is None:
         raise UserError("With model_init, apply peft.get_peft_model inside it instead of passing peft_config.")
     config.task_type = config.task_type or _PEFT_TASKS[_family_of_kinds(stock)]

@@ -73,7 +73,7 @@ class Layout:
         return {
             "per_device_train_batch_size": GLOBAL_BATCH // self.ranks // self.accumulation,
             "gradient_accumulation_steps": self.accumulation,
-            "gradient_checkpointing": self.ranks > 1,
+            "activation_checkpointing": self.ranks > 1,
             "use_cpu": self.device == "cpu",
             "dataloader_pin_memory": False,
         }

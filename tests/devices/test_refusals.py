@@ -58,7 +58,7 @@ def test_settings_that_cannot_work(tmp_path, name, value, remedy):
 
 def test_reentrant_checkpointing(tmp_path):
     with pytest.raises(UserError, match="use_reentrant=False"):
-        toys.trainer(tmp_path, gradient_checkpointing=True, gradient_checkpointing_kwargs={"use_reentrant": True})
+        toys.trainer(tmp_path, activation_checkpointing=True, activation_checkpointing_kwargs={"use_reentrant": True})
 
 
 def test_processes_that_did_not_connect(tmp_path, monkeypatch):

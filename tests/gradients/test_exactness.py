@@ -84,7 +84,9 @@ def test_activation_checkpointing_and_frozen_layers(tmp_path, family):
     for name, parameter in model.named_parameters():
         parameter.requires_grad = "embeddings" not in name and not (".0." in name and "weight" in name)
     tasks = toys.four_tasks()
-    check_against_stock_models(tmp_path, model, tasks, toys.datasets(tasks, 6), fast=True, gradient_checkpointing=True)
+    check_against_stock_models(
+        tmp_path, model, tasks, toys.datasets(tasks, 6), fast=True, activation_checkpointing=True
+    )
 
 
 @pytest.mark.parametrize("family", ["albert", "megatron-bert", "mobilebert"])

@@ -156,7 +156,7 @@ def test_a_trained_model_reloads_and_resumes(tmp_path, family, lora):
         "save_steps": 2,
         "max_length": 24,
         "given": adapter,
-        "gradient_checkpointing": True,
+        "activation_checkpointing": True,
     }
     runs = [
         build(tmp_path / name, family, SERVED[family], model=toys.backbone(family, 0.1), **settings) for name in "ab"

@@ -31,7 +31,7 @@ def update(folder, scale=None, half=False, **settings):
 @pytest.mark.parametrize("name", METHODS)
 def test_no_setting_changes_a_methods_update(tmp_path, name):
     plain = update(tmp_path, scale=1.0, **METHODS[name])
-    assert toys.relative_error(update(tmp_path, 1024.0, gradient_checkpointing=True, **METHODS[name]), plain) < 1e-5
+    assert toys.relative_error(update(tmp_path, 1024.0, activation_checkpointing=True, **METHODS[name]), plain) < 1e-5
     for settings, tolerance in (({"scale": 1024.0, "half": True}, 0.03), ({"bf16": True}, 0.2)):
         assert 1e-5 < toys.relative_error(update(tmp_path, **settings, **METHODS[name]), plain) < tolerance
 
@@ -39,7 +39,7 @@ def test_no_setting_changes_a_methods_update(tmp_path, name):
 @pytest.mark.parametrize("name", METHODS)
 def test_frozen_layers_stay_and_the_rest_learns(tmp_path, name):
     trainer = scenarios.build(
-        tmp_path, scenarios.LAYOUTS["one"], frozen=True, gradient_checkpointing=True, **METHODS[name]
+        tmp_path, scenarios.LAYOUTS["one"], frozen=True, activation_checkpointing=True, **METHODS[name]
     )
     before = {parameter: parameter.clone() for parameter in trainer.model.backbone.encoder.parameters()}
     trainer.train()
@@ -53,7 +53,9 @@ def test_a_scaler_changes_nothing(tmp_path):
 
 
 def test_checkpointing_replays_the_same_dropout(tmp_path):
-    plain, again = (update(tmp_path, dropout=0.2, gradient_checkpointing=on, **METHODS["mgda"]) for on in (False, True))
+    plain, again = (
+        update(tmp_path, dropout=0.2, activation_checkpointing=on, **METHODS["mgda"]) for on in (False, True)
+    )
     assert toys.relative_error(again, plain) < 1e-5
 
 
