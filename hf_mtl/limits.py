@@ -2,6 +2,7 @@
 
 MAX_CELL = 5_000_000  # characters
 MAX_COLUMNS = 10_000
+MAX_DEPTH = 200  # levels of nesting in JSON
 MAX_CLASSES = 10_000  # when inferred; `labels` may list more
 MAX_TASKS = 1_000
 MAX_RECIPE_BYTES = 1_000_000

@@ -13,6 +13,7 @@ from ..limits import MAX_CELL
 from ..tasks import BadCell, Task, label_cells, words
 from ..tasks.classes import TOKEN_IDS
 from ..tasks.labels import LabelIndex
+from ..tasks.scan import python_values
 
 _BATCH_ROWS = 2048
 MAX_BAD_CELLS = 200  # beyond this the column is wrong, not some of its rows
@@ -29,7 +30,7 @@ class Inputs:
         self.oversized: list[int] = []
         self.last_text = ""
         for start in range(0, len(dataset), _BATCH_ROWS):
-            cells = [column.to_pylist() for column in self._rows[start : start + _BATCH_ROWS].columns]
+            cells = map(python_values, self._rows[start : start + _BATCH_ROWS].columns)
             texts = list(zip(*(map(_plain, column) for column in cells), strict=True))
             self.keys[start : start + _BATCH_ROWS] = [hash(row) for row in texts]
             self.empty[start : start + _BATCH_ROWS] = [not all(row) for row in texts]

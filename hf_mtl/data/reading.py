@@ -20,7 +20,7 @@ from .conll import read_conll
 from .delimited import read_delimited
 from .files import COMPRESSIONS, JSON_LINES, SEPARATORS, Source, open_bytes, require_path, split_name, text_lines
 from .grid import FileRows, is_blank
-from .records import from_records, read_json, to_column
+from .records import from_records, read_json, to_dataset
 lazy from .workbooks import read_workbook  # openpyxl is slow to import
 
 Batch = dict[str, list[Any]]
@@ -74,9 +74,9 @@ def as_dataset(data: Any) -> Dataset:
         if data.columns.has_duplicates:
             name = data.columns[data.columns.duplicated()][0]
             raise UserError(f"Two columns of the data frame are named {name!r}. Rename or drop one.")
-        return Dataset(pa.table({str(name): to_column(data[name].tolist(), name, "The data frame") for name in data}))
+        return to_dataset(((name, data[name].tolist()) for name in data), "The data frame")
     if isinstance(data, list | tuple):
-        return Dataset(from_records(data, "The list of rows"))
+        return from_records(data, "The list of rows")
     if isinstance(data, Iterable) and not hasattr(data, "__len__"):
         raise UserError(
             "Iterable datasets are not supported: epochs and resuming need indexed rows. Load the data without "
@@ -124,11 +124,10 @@ def _read_file(path: Path, keep_blank_rows: bool) -> Dataset:
                 lines.append(line)
             for column, cell in zip(columns, cells, strict=True):
                 column.append(cell)
-    arrays = [
-        pa.array(cells, pa.string()) if all_text else to_column(cells, name, str(path), lines)
-        for name, cells in zip(names, columns, strict=True)
-    ]
-    dataset = Dataset(pa.table(arrays, names=names))
+    if all_text:
+        dataset = Dataset(pa.table([pa.array(cells, pa.string()) for cells in columns], names=names))
+    else:
+        dataset = to_dataset(zip(names, columns, strict=True), str(path), lines)
     if lines:
         remember_lines(dataset, lines)
     return dataset

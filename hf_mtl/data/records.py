@@ -2,21 +2,28 @@
 
 import json
 import re
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import pyarrow as pa
+from datasets import Dataset, DatasetInfo, Features, Json
 
 from ..errors import UserError
-from ..limits import MAX_COLUMNS
+from ..limits import MAX_COLUMNS, MAX_DEPTH
 from ..places import row_names
 from .files import text_lines
 from .grid import FileRows
 
 _NEXT_VALUE = re.compile(r"[^ \t\r\n]")
-_UNCONVERTIBLE = (pa.ArrowException, OverflowError, UnicodeEncodeError)
+_UNCONVERTIBLE = (pa.ArrowException, OverflowError, RecursionError, TypeError, ValueError)
+_CONTAINERS = list | tuple | dict | np.ndarray
+_LIST_DEPTH = 4  # lists within lists that stay Arrow lists
+_TOO_DEEP = f"a value is nested too deeply (over {MAX_DEPTH} levels) or too long. Delete it."
 
 
 def read_json(path: Path, *, one_per_line: bool) -> FileRows:
@@ -31,10 +38,10 @@ def read_json(path: Path, *, one_per_line: bool) -> FileRows:
     return FileRows(names, ((line, [record.get(name) for name in names]) for line, record in _values(path)))
 
 
-def from_records(records: Sequence[Any], where: str) -> pa.Table:
+def from_records(records: Sequence[Any], where: str) -> Dataset:
     """A table over the keys of all records. A missing key is a blank cell."""
     names = _keys(((0, record) for record in records), where)
-    return pa.table({str(name): to_column([row.get(name) for row in records], name, where) for name in names})
+    return to_dataset(((name, [row.get(name) for row in records]) for name in names), where)
 
 
 def _keys(records: Iterable[tuple[int, Any]], where: str) -> list[Any]:
@@ -51,8 +58,23 @@ def _keys(records: Iterable[tuple[int, Any]], where: str) -> list[Any]:
     return list(keys)
 
 
-def to_column(cells: list[Any], name: str, where: str, lines: Sequence[int] | None = None) -> pa.Array:
-    """One column. NaN is blank, and so is an empty string among values that are not strings."""
+def to_dataset(columns: Iterable[tuple[str, list[Any]]], where: str, lines: Sequence[int] | None = None) -> Dataset:
+    """Named columns of Python values. Those that hold mappings are stored as JSON text."""
+    table = pa.table({str(name): _column(cells, name, where, lines) for name, cells in columns})
+    features = Features.from_arrow_schema(table.schema)
+    features.update({name: _ExactJson() for name, feature in features.items() if isinstance(feature, Json)})
+    return Dataset(table, DatasetInfo(features=features))
+
+
+class _ExactJson(Json):
+    """The stock decoder rounds fractions and refuses long whole numbers."""
+
+    def decode_example(self, example_data: str | None, token_per_repo_id: Any = None) -> Any:
+        return None if example_data is None else json.loads(example_data)
+
+
+def _column(cells: list[Any], name: str, where: str, lines: Sequence[int] | None) -> pa.Array:
+    """NaN is blank, and so is an empty string among values that are not strings."""
     try:
         return _array(cells)
     except _UNCONVERTIBLE:
@@ -61,20 +83,53 @@ def to_column(cells: list[Any], name: str, where: str, lines: Sequence[int] | No
         return _array(cells)
     except _UNCONVERTIBLE:
         index = _first_misfit(cells)
-    earlier = next((f" after {cell!r:.60}" for cell in cells[:index] if cell is not None), "")
+    earlier = next((f" after {reprlib.repr(cell):.60}" for cell in cells[:index] if cell is not None), "")
     place = row_names([index], [lines[index]] if lines else None)
     raise UserError(
-        f"{where}, {place}: column {name!r} cannot hold {cells[index]!r:.60}{earlier}. Its values "
-        "must all be of one type: valid text, numbers of at most 64 bits, true/false, or lists of one of these. "
-        "Put every text in quotes, and write a blank as null."
+        f"{where}, {place}: column {name!r} cannot hold {reprlib.repr(cells[index]):.60}{earlier}. Its values "
+        "must all be of one type: valid text, numbers of at most 64 bits, true/false, lists of one of these, or "
+        "objects. Put every text in quotes, and write a blank as null."
     )
 
 
 def _array(cells: list[Any]) -> pa.Array:
+    # Arrow would give every mapping the keys of all the others, in memory that grows with rows times keys.
+    for depth, values in enumerate(_levels(cells)):
+        if depth > _LIST_DEPTH or any(issubclass(kind, Mapping) for kind in set(map(type, values))):
+            return pa.array(map(_json_text, cells), pa.json_())
     array = pa.array(cells, from_pandas=True)
     if pa.types.is_floating(array.type) and bool in set(map(type, cells)):
         raise pa.ArrowTypeError("true or false among numbers")  # which Arrow has just turned into 1.0 or 0.0
     return array
+
+
+def _levels(values: list[Any]) -> Iterator[list[Any]]:
+    """The values, then all that they hold, and so on."""
+    while values:
+        yield values
+        if not any(issubclass(kind, _CONTAINERS) for kind in set(map(type, values))):
+            return
+        values = list(chain.from_iterable(map(_contents, values)))
+
+
+def _contents(value: Any) -> Iterable[Any]:
+    if isinstance(value, np.ndarray):
+        return value.flat if value.dtype == object else ()
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+
+
+def _json_text(cell: Any) -> str | None:
+    if isinstance(cell, _CONTAINERS | Mapping):
+        return json.dumps(cell, ensure_ascii=False, default=_jsonable)
+    if pd.isna(cell):
+        return None
+    raise pa.ArrowTypeError("a plain value among nested ones")
+
+
+def _jsonable(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    return dict(value) if isinstance(value, Mapping) else str(value)
 
 
 def _first_misfit(cells: list[Any]) -> int:
@@ -100,7 +155,14 @@ def _values(path: Path) -> Iterator[tuple[int, Any]]:
             except RecursionError, ValueError:
                 yield from _spread_values(text + "".join(lines), line, path)
             else:
+                if text.count("{") + text.count("[") > MAX_DEPTH:
+                    _check_depth(value, line, path)
                 yield line, value
+
+
+def _check_depth(value: Any, line: int, path: Path) -> None:
+    if any(islice(_levels([value]), MAX_DEPTH + 1, None)):
+        raise UserError(f"{path}, line {line}: {_TOO_DEEP}")
 
 
 def _spread_values(text: str, first_line: int, path: Path) -> Iterator[tuple[int, Any]]:
@@ -119,7 +181,8 @@ def _spread_values(text: str, first_line: int, path: Path) -> Iterator[tuple[int
                 "Correct or delete it."
             ) from None
         except RecursionError, ValueError:
-            raise UserError(f"{path}, line {line}: a value is nested too deeply or too long. Delete it.") from None
+            raise UserError(f"{path}, line {line}: {_TOO_DEEP}") from None
+        _check_depth(value, line, path)
         yield line, value
 
 

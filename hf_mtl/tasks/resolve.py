@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pyarrow as pa
 lazy from datasets import Dataset
 
 from .cells import as_list
@@ -32,6 +33,7 @@ def infer_task(task: Task, dataset: Dataset) -> Task:
     given = [key for key in ("text", "text_pair", "question", "label") if getattr(task, key)]
     task = replace(task, **{key: require_column(task, key, dataset.column_names) for key in given})  # type: ignore[arg-type]
     if (laid_out := infer_layout(task, dataset)) is not None:
+        _refuse_nested_texts(laid_out, dataset)
         return laid_out
     if task.question or task.prefix:
         raise task.error("`question` is for multiple_choice, and `prefix` for seq2seq. Set `kind`, or leave it out.")
@@ -57,12 +59,27 @@ def infer_task(task: Task, dataset: Dataset) -> Task:
 
 
 def _refuse_nested_labels(task: Task, column: LabelColumn) -> None:
-    for row, cell in column.sample.items():
+    for row, cell in column.labelled() if isinstance(column.type, pa.JsonType) else column.sample.items():
         if isinstance(cell, dict) or any(isinstance(item, list | dict) for item in as_list(cell) or ()):
             raise task.error(
                 f"{column.place(row)}: the label is a nested value. "
                 "Set `label` to a column of names, numbers or flat lists."
             )
+
+
+def _refuse_nested_texts(task: Task, dataset: Dataset) -> None:
+    """Objects that are not a chat's messages would be learned as they are printed."""
+    names = [task.text, task.text_pair, task.question, task.spec.language_model and task.label]
+    for name in dict.fromkeys(filter(None, names)) if task.spec.name in KINDS else ():
+        column = LabelColumn(dataset, str(name))
+        for row, cell in column.sample.items():
+            objects = [item for item in (cell if isinstance(cell, list) else [cell]) if isinstance(item, dict)]
+            is_chat = task.spec.name == "causal_lm" and isinstance(cell, list) and any("role" in o for o in objects)
+            if objects and not is_chat:
+                raise task.error(
+                    f"{column.place(row)}: the cell holds objects. Give the text itself or, for causal_lm, "
+                    "a list of messages that each have a `role` and `content`."
+                )
 
 
 def _check_inputs(task: Task, dataset: Dataset) -> None:

@@ -1,5 +1,6 @@
 """Scan a dataset's label column in batches."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -19,6 +20,12 @@ SAMPLE_ROWS = 1_000
 
 def is_list_type(arrow_type: pa.DataType) -> bool:
     return pa.types.is_list(arrow_type) or pa.types.is_large_list(arrow_type) or pa.types.is_fixed_size_list(arrow_type)
+
+
+def python_values(column: pa.ChunkedArray) -> list[Any]:
+    """A column's cells, with those that are stored as JSON parsed."""
+    values = column.to_pylist()
+    return [value and json.loads(value) for value in values] if isinstance(column.type, pa.JsonType) else values
 
 
 class LabelColumn:
@@ -43,7 +50,7 @@ class LabelColumn:
             encoded = column.combine_chunks().dictionary_encode(null_encoding="encode")
             distinct = [self._cell(value) for value in encoded.dictionary.to_pylist()]
             return [distinct[number] for number in encoded.indices.to_numpy().tolist()]
-        return [self._cell(value) for value in column.to_pylist()]
+        return [self._cell(value) for value in python_values(column)]
 
     def _cell(self, value: Any) -> Any:
         if self.class_names is None or value is None:
@@ -69,6 +76,9 @@ class LabelColumn:
 
     def distinct(self) -> Iterator[tuple[Any, int]]:
         """Each batch's distinct labelled cells with their counts. A column of lists gives the lists' items."""
+        if isinstance(self.type, pa.JsonType):
+            yield from ((cell, 1) for _, cell in self.labelled())
+            return
         for batch in self._batches():
             counted = pc.value_counts(pc.list_flatten(batch) if is_list_type(self.type) else batch)
             for value, count in zip(*(field.to_pylist() for field in counted.flatten()), strict=True):
