@@ -1,7 +1,7 @@
 """How messages point at data: rows count from 0, as a `Dataset`'s do, and a file's lines from 1, as an editor's do."""
 
 from collections.abc import Sequence
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 lazy from datasets import Dataset
@@ -10,6 +10,7 @@ _SHOWN = 10
 
 # Each row's number and line in its file. Kept by object, since a dataset derived from it may hold other rows.
 _origins: WeakKeyDictionary[Dataset, tuple[np.ndarray, np.ndarray | None]] = WeakKeyDictionary()
+_selections: WeakSet[Dataset] = WeakSet()
 
 
 def remember_lines(dataset: Dataset, lines: Sequence[int]) -> None:
@@ -24,7 +25,13 @@ def select_rows(dataset: Dataset, rows: np.ndarray) -> Dataset:
         table = dataset.data.table.take(rows).replace_schema_metadata()  # which may hold the whole's fingerprint
         selected = type(dataset)(table, info=dataset.info)
     _origins[selected] = _origin(dataset, rows)
+    _selections.add(selected)
     return selected
+
+
+def is_selection(dataset: Dataset) -> bool:
+    """Whether `select_rows` made it. What only a whole table shows, such as a total, was judged before."""
+    return dataset in _selections
 
 
 def source_name(dataset: Dataset, default: str = "the data") -> str:

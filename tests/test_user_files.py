@@ -68,7 +68,9 @@ def saved(folder="out"):
 
 def test_texts_and_labels_that_look_like_nothing_or_numbers(train, predict):
     cells = ["null", "NA", "None", "007", "7"] * 3
-    train(write_csv("t.csv", text=cells, label=cells), steps=60)
+    write_csv("t.csv", text=cells, label=cells)
+    Path("r.yaml").write_text("tasks: [{name: t, train: t.csv, labels: ['007', '7', NA, None, 'null']}]")
+    train("r.yaml", steps=60)
     assert saved().tasks[0].labels == ["007", "7", "NA", "None", "null"]
     assert [(row["text"], row["t_prediction"]) for row in predict("t.csv")] == list(zip(cells, cells, strict=True))
 

@@ -1,21 +1,24 @@
 """Check each task's splits, one by one and against each other."""
 
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 from datasets import Dataset
 
 from ..limits import CELL_TOO_LONG
-from ..places import rows_in, source_name
-from ..tasks import Task, input_columns
+from ..places import is_selection, rows_in, source_name
+from ..tasks import Task, input_columns, label_column
 from ..tasks.cells import number
+from ..tasks.classes import TOKEN_IDS
 from ..tasks.columns import require_column
+from ..tasks.placeholders import placeholders
 from ..tasks.scan import LabelColumn
+from ..tasks.stray_rows import refuse_stray_rows
 from .problems import Problem, collecting
 from .scan import MAX_BAD_CELLS, Inputs, Labels
+from .unread import unread_columns
 
 Datasets = Mapping[str, Dataset]
 
@@ -27,7 +30,6 @@ _KEPT_APART = (
     ("trusted", "validation"),
     ("trusted", "test"),
 )
-_SUMMARY_ROW = re.compile(r"(grand )?total|sum|average|mean")
 _LISTED = 10  # messages of one sort about one split
 _SKEW = 10  # the commonest class's rows over the rarest's
 
@@ -43,8 +45,9 @@ def check_data(
     given = {"train": train, "validation": validation or {}, "test": test or {}, "trusted": trusted or {}}
     scan_inputs = cache(Inputs)  # tasks often share their input
     problems: list[Problem] = []
-    for task in tasks:
-        splits = {}
+    label_names = {task.label for task in tasks}
+    by_task: list[dict[str, _Split]] = [{} for _ in tasks]
+    for task, splits in zip(tasks, by_task, strict=True):
         for name, dataset in ((name, datasets[task.name]) for name, datasets in given.items() if task.name in datasets):
             where, before = source_name(dataset, f"the {name} data"), len(problems)
             with collecting(problems, where, name):
@@ -61,7 +64,35 @@ def check_data(
         for first, second in _KEPT_APART:
             if first in splits and second in splits:
                 problems += splits[first].overlap(splits[second])
+        if "train" in splits:
+            problems += splits["train"].unread(label_names, splits["train"].held_out(splits))
+    problems += _overlap_between_tasks(by_task)
     return list(dict.fromkeys(problems))
+
+
+def _overlap_between_tasks(by_task: Sequence[Mapping[str, _Split]]) -> Iterator[Problem]:
+    """The shared backbone has seen a text whichever task learned from it."""
+    trained = [splits for splits in by_task if "train" in splits and splits["train"].task.weight]
+    learned = [splits[name] for splits in trained for name in _LEARNED_FROM if name in splits]
+    # Test rows are compared with whole training files, so that the count does not depend on the hold-out.
+    held_out = [split for splits in trained for split in splits["train"].held_out(splits)]
+    for name, sources in (("validation", learned), ("test", learned + held_out)):
+        if len(by_task) < 2 or not sources:
+            continue
+        keys, firsts = np.unique(np.concatenate([source.keys for source in sources]), return_index=True)
+        owners = np.repeat(np.arange(len(sources)), [len(source.keys) for source in sources])[firsts]
+        for scored in (splits[name] for splits in by_task if name in splits and len(keys)):
+            places = np.searchsorted(keys, scored.inputs.keys).clip(max=len(keys) - 1)
+            shared = (keys[places] == scored.inputs.keys) & scored.labels.labelled & ~scored.empty
+            for source in (source for source in sources if source.task is scored.task):  # reported already
+                shared &= ~np.isin(scored.inputs.keys, source.keys)
+            if shared.any():
+                others = dict.fromkeys(sources[owner].task.name for owner in np.unique(owners[places[shared]]))
+                yield scored.seen_by(list(others), np.flatnonzero(shared))
+
+
+def _rows(count: int) -> str:
+    return f"{count:,} row{'s' * (count != 1)}"
 
 
 @dataclass
@@ -77,6 +108,16 @@ class _Split:
     def empty(self) -> np.ndarray:
         """An instruction's further input is optional."""
         return self.inputs.first_empty if self.task.spec.language_model else self.inputs.empty
+
+    @cached_property
+    def keys(self) -> np.ndarray:
+        """Of the labelled rows' texts."""
+        return self.inputs.keys[self.labels.labelled]
+
+    def held_out(self, splits: Mapping[str, _Split]) -> list[_Split]:
+        """The validation split, if it is the rest of this one's file."""
+        rest = splits.get("validation")
+        return [rest] if rest and rest.where == self.where and is_selection(rest.dataset) else []
 
     def _problem(self, text: str, rows: Sequence[int] | np.ndarray = (), *, is_error: bool = False) -> Problem:
         place = f"{self.where}, {rows_in(self.dataset, rows)}" if len(rows) else self.where
@@ -95,16 +136,35 @@ class _Split:
         targets, faults = self.labels.encode(self.inputs)
         yield from self._faults(faults)
         if len(empty := np.flatnonzero(self.empty & self.labels.labelled)):
-            advice = "there is a label but no text. Fill in the text, or delete the row."
+            advice = f"there is a label but no text in {_rows(len(empty))}. Fill in the text, or delete the row."
             yield self._problem(advice, empty, is_error=len(empty) == self.labels.labelled.sum())
-        if self.labels.labelled[-1] and _SUMMARY_ROW.fullmatch(self.inputs.last_text.rstrip(":")):
-            yield self._problem("the last row looks like a total. If it is one, delete it.", [len(self.dataset) - 1])
+        yield from self._left_out()
         yield from self._unknown_labels()
         if self.name in _LEARNED_FROM and not faults:
             yield from self._conflicts(targets)
         if self.name == "train" and self.task.spec.categorical and self.task.spec.reads == "rows":
             yield from self._strays()
             yield from self._skew()
+
+    def _left_out(self) -> Iterator[Problem]:
+        split = f"of the {self.name} data"
+        marks = " -100 counts as blank, and so does -1 unless `labels` lists it." * bool(self.labels.index.classes)
+        if len(rows := np.flatnonzero(~self.labels.labelled)):
+            yield self._of_task(
+                f"leaving out {_rows(len(rows))} {split} with a blank {self.task.label!r}.{marks}", rows
+            )
+        if len(rows := self.labels.rows_with_gaps) and self.task.text != TOKEN_IDS:
+            yield self._of_task(f"leaving out the blank labels within {_rows(len(rows))} {split}.{marks}", rows)
+
+    def unread(self, label_names: Collection[str | None], held_out: Sequence[_Split]) -> Iterator[Problem]:
+        labels = {*label_names, label_column(self.task, self.dataset.column_names)}
+        for name, holds_tags in unread_columns(self.task, self.dataset, labels):
+            filled = sum(LabelColumn(split.dataset, name).count_labelled() for split in (self, *held_out))
+            if holds_tags:
+                advice = f"holds tags too, which are not learned. To learn them instead, set `label: {name}`."
+            else:
+                advice = 'holds prose that is not read. Name it as `text` or `text_pair`, or set `text_pair: ""`.'
+            yield self._of_task(f"column {name!r} ({_rows(filled)}) {advice}")
 
     def _faults(self, faults: dict[int, str]) -> Iterator[Problem]:
         rows = sorted(faults)
@@ -117,6 +177,8 @@ class _Split:
         found: list[Problem] = []
         column = LabelColumn(self.dataset, require_column(self.task, "label", self.dataset.column_names))
         with collecting(found, self.where, self.name):
+            if column.is_whole:
+                refuse_stray_rows(self.task, self.dataset)
             self.task.spec.check_column(self.task, column)
         return found
 
@@ -131,15 +193,18 @@ class _Split:
             if self.name in _LEARNED_FROM
             else "counts as a miss"
         )
+        doubtful = set(placeholders(index.names, per_word=self.task.spec.per_word)) if unknown else set()
+        unknown.sort(key=lambda label: index.names[label] not in doubtful)
         for label in unknown[:_LISTED]:
-            yield self._of_task(
-                f"{index.names[label]!r:.80} is no training label, and {fate}. Correct it, or add training rows.",
-                np.unique(self.labels.rows[label]),
-                is_error=strict,
-            )
+            name, rows = index.names[label], np.unique(self.labels.rows[label])
+            advice = f"{fate} in {_rows(len(rows))}. Correct it, or add training rows."
+            if name in doubtful:
+                advice = 'may mean "no label". Leave such cells blank.'
+            is_error = strict or name in doubtful
+            yield self._of_task(f"{name!r:.80} is no training label, and {advice}", rows, is_error=is_error)
         if rest := unknown[_LISTED:]:
             rows = np.unique(np.concatenate([self.labels.rows[label] for label in rest]))
-            yield self._of_task(f"{len(rest):,} more labels are no training labels.", rows)
+            yield self._of_task(f"{len(rest):,} more labels, in {_rows(len(rows))}, are no training labels.", rows)
 
     def _conflicts(self, targets: np.ndarray) -> Iterator[Problem]:
         rows = np.flatnonzero(self.labels.labelled & ~self.inputs.empty)
@@ -183,9 +248,15 @@ class _Split:
                     f"{counts[rarest]:,}. If rare classes matter as much, set `class_weights: balanced`."
                 )
 
+    def seen_by(self, tasks: Sequence[str], rows: np.ndarray) -> Problem:
+        return self._of_task(
+            f"{len(rows):,} of {self.labels.labelled.sum():,} {self.name} texts overlap with the training data of "
+            f"{', '.join(map(repr, tasks)):.300}, so scores may be too high. Split all tasks' texts in the same way.",
+            rows,
+        )
+
     def overlap(self, other: _Split) -> Iterator[Problem]:
-        theirs = other.inputs.keys[other.labels.labelled]
-        rows = np.flatnonzero(np.isin(self.inputs.keys, theirs) & self.labels.labelled & ~self.empty)
+        rows = np.flatnonzero(np.isin(self.inputs.keys, other.keys) & self.labels.labelled & ~self.empty)
         if len(rows):
             named = "" if other.where == f"the {other.name} data" else f" ({other.where})"
             yield self._problem(

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from datasets import Dataset
 
 from ..limits import MAX_CELL
-from ..tasks import BadCell, Task, label_cells, words
+from ..tasks import BLANK, BadCell, Task, label_cells, words
 from ..tasks.classes import TOKEN_IDS
 from ..tasks.labels import LabelIndex
 from ..tasks.scan import python_values
@@ -28,14 +29,12 @@ class Inputs:
         self.empty = np.zeros(len(dataset), bool)
         self.first_empty = np.zeros(len(dataset), bool)
         self.oversized: list[int] = []
-        self.last_text = ""
         for start in range(0, len(dataset), _BATCH_ROWS):
             cells = map(python_values, self._rows[start : start + _BATCH_ROWS].columns)
             texts = list(zip(*(map(_plain, column) for column in cells), strict=True))
             self.keys[start : start + _BATCH_ROWS] = [hash(row) for row in texts]
             self.empty[start : start + _BATCH_ROWS] = [not all(row) for row in texts]
             self.first_empty[start : start + _BATCH_ROWS] = [not row[0] for row in texts]
-            self.last_text = texts[-1][0]
             self.oversized += [start + row for row, parts in enumerate(texts) if max(map(len, parts)) > MAX_CELL]
 
     def word_counts(self, start: int, stop: int) -> list[int]:
@@ -55,16 +54,17 @@ class Labels:
     def __init__(self, task: Task, dataset: Dataset) -> None:
         self._task = task
         self._dataset = dataset
-        self.index = LabelIndex(task)
+        self.index = LabelIndex(replace(task, labels=None) if task.kind == "regression" else task)
         self.labelled = np.zeros(len(dataset), bool)
         rows: dict[int, list[int]] = defaultdict(list)
         for start, cells in self._batches():
             self.labelled[start : start + len(cells)] = [cell is not None for cell in cells]
-            for row, cell in enumerate(cells if task.labels else (), start):
+            for row, cell in enumerate(cells if self.index.classes else (), start):
                 for label in task.spec.cell_labels(task, cell):
                     rows[self.index[str(label) if isinstance(label, list | dict) else label]].append(row)
         # By number in `index`, a row for each occurrence of the label.
         self.rows = {label: np.array(rows[label]) for label in sorted(rows) if label >= 0}
+        self.rows_with_gaps = np.unique(rows[BLANK])  # some label in the cell is blank
 
     def _batches(self) -> Iterator[tuple[int, list[Any]]]:
         for start in range(0, len(self._dataset), 8 * _BATCH_ROWS):

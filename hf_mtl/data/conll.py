@@ -7,46 +7,79 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
+from ..limits import MAX_COLUMNS, TOO_MANY_COLUMNS
+from ..prose import word_count
+from ..tag_schemes import entity_types, is_outside, marks_entities
 from .files import text_lines
 from .grid import FileRows
 
 _CONLL_U = ["tokens", "lemmas", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 _WORD_NUMBER = re.compile(r"\d+([-.]\d+)?")  # CoNLL-U numbers contractions as 1-2, and empty nodes as 2.1
+_FEW_VALUES = 10  # a difference in variety that means nothing
 
 _Sentence = list[tuple[int, list[str]]]
 
 
 def read_conll(path: Path) -> FileRows:
-    """The first column is `tokens`, the last `tags`, and those between are named by their place: `column_2`, …"""
-    sentences = list(_sentences(path))
-    first_line, first = sentences[0][0] if sentences else (0, [])
-    for line, cells in (word for sentence in sentences for word in sentence):
-        if len(cells) != len(first):
+    """Columns other than `tokens` and `tags` are named by their place: `column_2`, …"""
+    values = _column_values(path)
+    numbered = len(values) > 2 and all(map(_WORD_NUMBER.fullmatch, values[0]))
+    names = [f"column_{place}" for place in range(1 + numbered, len(values) + 1)]
+    if numbered and len(names) == len(_CONLL_U):
+        names = _CONLL_U
+    elif names:
+        words, tags = _words_and_tags(values[numbered:])
+        names[tags], names[words] = "tags", "tokens"
+
+    def rows() -> Iterator[tuple[int, list[Any]]]:
+        for sentence in _sentences(path):
+            if kept := [(line, cells[numbered:]) for line, cells in sentence if not numbered or cells[0].isdecimal()]:
+                yield kept[0][0], [list(column) for column in zip(*(cells for _, cells in kept), strict=True)]
+
+    return FileRows(names, rows())
+
+
+def _column_values(path: Path) -> list[set[str]]:
+    values: list[set[str]] = []
+    for line, cells in (word for sentence in _sentences(path) for word in sentence):
+        if not values:
+            if len(cells) > MAX_COLUMNS:
+                raise UserError(f"{path}, line {line}: the word has {TOO_MANY_COLUMNS}")
+            first_line, values = line, [set() for _ in cells]
+        if len(cells) != len(values):
             raise UserError(
-                f"{path}, line {line}: {len(cells)} columns, but line {first_line} has {len(first)}. "
+                f"{path}, line {line}: {len(cells)} columns, but line {first_line} has {len(values)}. "
                 "Give each word one entry in every column, and separate sentences with a blank line."
             )
-    numbered = len(first) > 2 and all(_WORD_NUMBER.fullmatch(cells[0]) for words in sentences for _, cells in words)
-    if numbered:
-        sentences = [[(line, cells) for line, cells in words if cells[0].isdecimal()] for words in sentences]
-    names = ["tokens", *(f"column_{place}" for place in range(2 + numbered, len(first))), "tags"]
-    if numbered and len(first) == 1 + len(_CONLL_U):
-        names = _CONLL_U
+        for seen, cell in zip(values, cells, strict=True):
+            seen.add(cell)
+    return values
 
-    def row(sentence: _Sentence) -> tuple[int, list[Any]]:
-        columns = zip(*(cells[numbered:] for _, cells in sentence), strict=True)
-        return sentence[0][0], [list(column) for column in columns]
 
-    return FileRows(names[: len(first) - numbered], map(row, filter(None, sentences)))
+def _words_and_tags(values: list[set[str]]) -> tuple[int, int]:
+    """Their places: the first column and the last, unless the columns' values say otherwise."""
+    places = range(len(values))
+    marking = [place for place in places if marks_entities(values[place]) or all(map(is_outside, values[place]))]
+    others = [place for place in places if place not in marking] or [0]
+    variety = {place: sum(word_count(value) > 0 for value in values[place]) for place in others}
+    words = next(place for place in others if 2 * variety[place] + _FEW_VALUES >= max(variety.values()))
+    *earlier, tags = [place for place in marking or places if place != words] or [words]
+    # Further tags of the same types are nested entities, as in GermEval, or a tagger's guesses.
+    while marking and earlier:
+        types = entity_types(values[tags])
+        if types and types.isdisjoint(entity_types(values[earlier[-1]])):
+            break
+        tags = earlier.pop()
+    return words, tags
 
 
 def _sentences(path: Path) -> Iterator[_Sentence]:
     for blank, lines in groupby(enumerate(text_lines(path), 1), lambda numbered: not numbered[1].strip()):
         words = [(line, _cells(text)) for line, text in lines if not blank and not text.startswith("-DOCSTART-")]
-        while words and _is_comment(words[0][1], len(words[-1][1])):
-            del words[0]
-        if words:
-            yield words
+        for start, (_, cells) in enumerate(words):
+            if not _is_comment(cells, len(words[-1][1])):
+                yield words[start:]
+                break
 
 
 def _cells(text: str) -> list[str]:

@@ -7,12 +7,13 @@ from itertools import islice
 from pathlib import Path
 
 from ..errors import UserError
-from ..limits import CELL_TOO_LONG, MAX_CELL
+from ..limits import CELL_TOO_LONG, MAX_CELL, TOO_MANY_COLUMNS
 from .files import text_lines
 from .formulas import restore
 from .grid import SAMPLE_ROWS, FileRows, header_below_title, under_header
 
 _SEPARATORS = ("\t", ";", ",", "|")
+_SHEET_COLUMNS = 16_384  # a spreadsheet may write them all, most of them empty
 _QUOTED_TSV_CELL = re.compile(r'(?<![^\t\r\n])"(?:[^"]++|"")*+"(?![^\t\r\n])')
 
 
@@ -32,6 +33,8 @@ def read_delimited(path: Path, usual_separator: str) -> FileRows:
         line = skipped + 1
         try:
             for row in reader:
+                if len(row) > _SHEET_COLUMNS:
+                    raise UserError(f"{path}, line {line}: the row has {TOO_MANY_COLUMNS}")
                 yield line, [restore(cell) for cell in row]
                 line = skipped + reader.line_num + 1
         except csv.Error as error:

@@ -2,12 +2,14 @@
 
 import logging
 import re
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from ..errors import UserError
+from .header import COMPARED_ROWS, refuse_data_as_names
 
 logger = logging.getLogger("hf_mtl")
 
@@ -68,12 +70,14 @@ def under_header(rows: Iterator[tuple[int, list[str]]], where: str, first_line: 
     header_line, header = next(((line, row) for line, row in rows if not is_blank(row)), (0, []))
     if first_line > 1:
         logger.info("%s: the column names are on line %d. What stands above them is skipped.", where, header_line)
+    sample = list(islice(rows, COMPARED_ROWS))
+    body = [row for _, row in sample if row != header]
+    refuse_data_as_names(header, body, f"{where}, line {header_line}", "Add a first row that names the columns.")
     if repeated := [name for name, count in Counter(header).items() if name.strip() and count > 1]:
         raise UserError(
             f"{where}, line {header_line}: two columns are named {repeated[0]!r}. "
             "The first row must give each column a name of its own."
         )
-    sample = list(islice(rows, SAMPLE_ROWS))
     kept = [place for place, name in enumerate(header) if name.strip()]
     if kept and kept[0] and any(row and row[0] for _, row in sample):
         kept.insert(0, 0)  # pandas leaves the first column, its index, unnamed
@@ -90,10 +94,10 @@ def under_header(rows: Iterator[tuple[int, list[str]]], where: str, first_line: 
                         f"{len(header)}. Give each row one cell per column, with double quotes around a text that "
                         f"holds the separator or a line break. {_TITLE_HINT}"
                     )
-                row = row + [""] * (len(header) - len(row))
+                row = row or [""]
             elif row == header and len(header) > 1:
                 raise UserError(f"{where}, line {line}: the column names appear again. Delete this line.")
-            for place in unnamed:
+            for place in unnamed[: bisect_left(unnamed, len(row))]:
                 if row[place].strip():
                     raise UserError(
                         f"{where}, line {header_line}: column {place + 1} has no name, but line {line} fills it. "

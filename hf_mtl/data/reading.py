@@ -1,8 +1,7 @@
 """The one way in for data: files, saved folders, Hub ids and Python objects become a `datasets.Dataset`."""
 
-import io
 import os
-from collections import Counter
+from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
@@ -10,16 +9,25 @@ from typing import Any
 
 import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet as pq
-from datasets import Dataset, DatasetDict, Features, load_dataset, load_from_disk
+from datasets import Dataset, DatasetDict, load_dataset, load_from_disk
 
 from ..errors import UserError, unknown
-from ..limits import CELL_TOO_LONG, MAX_CELL, MAX_COLUMNS
+from ..limits import CELL_TOO_LONG, MAX_CELL, MAX_COLUMNS, TOO_MANY_COLUMNS
 from ..places import remember_lines, row_names
 from .conll import read_conll
 from .delimited import read_delimited
-from .files import COMPRESSIONS, JSON_LINES, SEPARATORS, Source, open_bytes, require_path, split_name, text_lines
+from .files import (
+    COMPRESSIONS,
+    JSON_LINES,
+    SEPARATORS,
+    Source,
+    check_unpacked_size,
+    require_path,
+    split_name,
+    text_lines,
+)
 from .grid import FileRows, is_blank
+from .parquet import parquet_batches, read_parquet
 from .records import from_records, read_json, to_dataset
 lazy from .workbooks import read_workbook  # openpyxl is slow to import
 
@@ -40,7 +48,11 @@ def read_table(source: Source, *, keep_blank_rows: bool = False) -> Dataset:
         dataset, where = _read_hub(source)
     else:
         path, where = _existing(source), os.fspath(source)
-        dataset = _read_folder(path) if path.is_dir() else _read_file(path, keep_blank_rows)
+        try:
+            dataset = _read_folder(path) if path.is_dir() else _read_file(path, keep_blank_rows)
+        except MemoryError as error:
+            error.__traceback__ = None  # frees the rows
+            raise UserError(f"{path} does not fit in memory. Store it with `Dataset.save_to_disk`.") from None
     if not dataset.num_rows or not dataset.column_names:
         raise _no_rows(where)
     dataset.info.description = where
@@ -91,6 +103,8 @@ def as_dataset(data: Any) -> Dataset:
 def _existing(source: str | os.PathLike[str]) -> Path:
     path = Path(source).expanduser()
     require_path(path)
+    if path.is_file():
+        check_unpacked_size(path, by_line=split_name(path)[1] not in (".json", ".parquet", *_WORKBOOKS))
     return path
 
 
@@ -102,7 +116,7 @@ def _batches(source: Source, size: int) -> Iterator[Batch]:
     if isinstance(source, Mapping) or (path := _existing(source)).is_dir():
         yield from read_table(source).with_format(None).iter(size)
     elif split_name(path)[1] == ".parquet":
-        yield from (batch.to_pydict() for batch in _parquet_batches(path, size))
+        yield from (batch.to_pydict() for batch in parquet_batches(path, size))
     else:
         names, rows = _rows(path)
         while batch := [cells for _, cells in islice(rows, size)]:
@@ -112,11 +126,10 @@ def _batches(source: Source, size: int) -> Iterator[Batch]:
 def _read_file(path: Path, keep_blank_rows: bool) -> Dataset:
     extension = split_name(path)[1]
     if extension == ".parquet":
-        batches = list(_parquet_batches(path, 65_536))
-        return Dataset(_foreign_types_as_text(pa.Table.from_batches(batches)) if batches else pa.table({}))
+        return read_parquet(path)
     names, rows = _rows(path)
     all_text = extension in (*SEPARATORS, *_WORKBOOKS, ".txt")
-    lines: list[int] = []
+    lines = array("q")
     columns: list[list[Any]] = [[] for _ in names]
     for line, cells in rows:
         if keep_blank_rows or not all_text or not is_blank(cells):
@@ -149,29 +162,8 @@ def _rows(path: Path) -> FileRows:
     else:
         rows = read_conll(path) if extension in _CONLL else read_json(path, one_per_line=extension in JSON_LINES)
     if len(rows.names) > MAX_COLUMNS:
-        raise UserError(f"{path} has more than {MAX_COLUMNS:,} columns. Keep those that the tasks read.")
+        raise UserError(f"{path} has {TOO_MANY_COLUMNS}")
     return rows
-
-
-def _parquet_batches(path: Path, size: int) -> Iterator[pa.RecordBatch]:
-    with open_bytes(path, pa.ArrowException) as file:
-        seekable = io.BytesIO(file.read()) if path.suffix.lower() in COMPRESSIONS else file
-        # Without a buffer size, Arrow loads a whole row group, which may be the whole file.
-        parquet = pq.ParquetFile(seekable, buffer_size=1 << 20, pre_buffer=False)
-        if repeated := [name for name, count in Counter(parquet.schema_arrow.names).items() if count > 1]:
-            raise UserError(f"{path}: two columns are named {repeated[0]!r}. Rename or drop one.")
-        yield from parquet.iter_batches(size, use_threads=False)
-
-
-def _foreign_types_as_text(table: pa.Table) -> pa.Table:
-    """A `Dataset` cannot hold some of Parquet's types, such as UUIDs and maps, even in a column that no task reads."""
-    for place, field in enumerate(table.schema):
-        try:
-            Features.from_arrow_schema(pa.schema([field]))
-        except ValueError:
-            texts = [None if cell is None else str(cell) for cell in table[place].to_pylist()]
-            table = table.set_column(place, field.name, pa.array(texts, pa.string()))
-    return table
 
 
 def _read_folder(path: Path) -> Dataset:

@@ -14,7 +14,7 @@ import pyarrow as pa
 from datasets import Dataset, DatasetInfo, Features, Json
 
 from ..errors import UserError
-from ..limits import MAX_COLUMNS, MAX_DEPTH
+from ..limits import CELL_BYTES, MAX_COLUMNS, MAX_DEPTH, MAX_EXPANSION, unpacked_limit
 from ..places import row_names
 from .files import text_lines
 from .grid import FileRows
@@ -28,14 +28,15 @@ _TOO_DEEP = f"a value is nested too deeply (over {MAX_DEPTH} levels) or too long
 
 def read_json(path: Path, *, one_per_line: bool) -> FileRows:
     """One object per line, or a document with a list of rows or a mapping of columns, whose rows all have line 0."""
-    values = _values(path)
+    values = _values(path, one_per_line)
     first = list(islice(values, 2))
     if len(first) == 1 and not (one_per_line and isinstance(first[0][1], dict)):
         records = _document_rows(first[0][1], str(path))
         names = _keys(((0, record) for record in records), str(path))
         return FileRows(names, ((0, [record.get(name) for name in names]) for record in records))
     names = _keys(chain(first, values), str(path))  # any line may bring a new key, so the file is read twice
-    return FileRows(names, ((line, [record.get(name) for name in names]) for line, record in _values(path)))
+    values = _values(path, one_per_line)
+    return FileRows(names, ((line, [record.get(name) for name in names]) for line, record in values))
 
 
 def from_records(records: Sequence[Any], where: str) -> Dataset:
@@ -46,6 +47,7 @@ def from_records(records: Sequence[Any], where: str) -> Dataset:
 
 def _keys(records: Iterable[tuple[int, Any]], where: str) -> list[Any]:
     keys: dict[Any, Any] = {}
+    filled = row = 0
     for row, (line, record) in enumerate(records):
         if not isinstance(record, Mapping):
             raise UserError(
@@ -53,8 +55,14 @@ def _keys(records: Iterable[tuple[int, Any]], where: str) -> list[Any]:
                 'Write each row as an object, such as {"text": "…", "label": "…"}.'
             )
         keys.update(record)
+        filled += len(record)
         if len(keys) > MAX_COLUMNS:
             raise UserError(f"{where} has more than {MAX_COLUMNS:,} different keys. Give every row the same keys.")
+    if CELL_BYTES * (row + 1) * len(keys) > unpacked_limit(CELL_BYTES * filled):
+        raise UserError(
+            f"{where} has {row + 1:,} rows and {len(keys):,} different keys, and fills fewer than one cell in "
+            f"{MAX_EXPANSION}. Put the keys that few rows have into one object."
+        )
     return list(keys)
 
 
@@ -145,9 +153,9 @@ def _first_misfit(cells: list[Any]) -> int:
     return fits
 
 
-def _values(path: Path) -> Iterator[tuple[int, Any]]:
+def _values(path: Path, one_per_line: bool) -> Iterator[tuple[int, Any]]:
     """Each top-level JSON value, with the line on which it starts. While each fills one line, memory stays flat."""
-    lines = text_lines(path)
+    lines = text_lines(path, any_length=not one_per_line)
     for line, text in enumerate(lines, 1):
         if not text.isspace():
             try:
@@ -201,7 +209,11 @@ def _document_rows(document: Any, where: str) -> list[Any]:
         keys = dict.fromkeys(chain.from_iterable(columns))
         if all(map(str.isdecimal, document)) and not all(map(str.isdecimal, keys)):  # rows under their numbers
             return columns
-        return [{name: column.get(key) for name, column in document.items()} for key in keys]  # pandas' default
+        rows: dict[str, dict[str, Any]] = {key: {} for key in keys}  # pandas' default layout
+        for name, column in document.items():
+            for key, cell in column.items():
+                rows[key][name] = cell
+        return list(rows.values())
     if _is_split(document):
         return [dict(zip(document["columns"], row, strict=True)) for row in document["data"]]
     if not all(isinstance(column, list) for column in columns):

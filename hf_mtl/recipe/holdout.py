@@ -44,8 +44,8 @@ def hold_out(
         held = _choose(readers, labels, dataset, checked, share, seed)
         served = [
             task.name
-            for task, own in zip(readers, labels, strict=True)
-            if task.name in needing and (own.labelled & held).sum() >= _FEWEST_ROWS
+            for task, column in zip(readers, labels, strict=True)
+            if task.name in needing and (column.labelled & held).sum() >= _FEWEST_ROWS
         ]
         if served:
             remaining |= dict.fromkeys((task.name for task in readers), select_rows(dataset, np.flatnonzero(~held)))
@@ -61,7 +61,7 @@ def _choose(
     tasks: Sequence[Task], labels: Sequence[Labels], dataset: Dataset, kept: np.ndarray, share: float | None, seed: int
 ) -> np.ndarray:
     """A mask of the rows to hold out."""
-    labelled = np.any([own.labelled for own in labels], axis=0)
+    labelled = np.any([column.labelled for column in labels], axis=0)
     share = min(DEFAULT_SHARE, DEFAULT_MOST_ROWS / max(labelled.sum(), 1)) if share is None else share
     _, texts, copies = np.unique(_keys(tasks[0], dataset), return_inverse=True, return_counts=True)
     # Texts that occur once go first: a copy left in training would flatter the score.
@@ -69,11 +69,11 @@ def _choose(
     priority = (copies[texts] > 1) + random.random(len(dataset))
 
     free = labelled & ~kept  # less those that keep each label in training
-    for own in labels:
-        for rows in (np.unique(rows) for rows in own.rows.values() or [np.flatnonzero(own.labelled)]):
+    for column in labels:
+        for rows in (np.unique(rows) for rows in column.rows.values() or [np.flatnonzero(column.labelled)]):
             free[rows if len(rows) < _TINY_CLASS else rows[np.argsort(priority[rows])[-2:]]] = False
 
-    strata = np.stack([_strata(task, own, dataset) for task, own in zip(tasks, labels, strict=True)])
+    strata = np.stack([_strata(task, column, dataset) for task, column in zip(tasks, labels, strict=True)])
     strata = random.permutation(strata.max() + 1)[strata]
     order = np.lexsort([priority, *strata[::-1]])
     order = order[free[order]]

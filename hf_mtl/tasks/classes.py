@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import unknown
+from ..errors import UserError, unknown
 from ..limits import MAX_CLASSES
 from .base import BLANK
 from .cells import is_blank, label_key, label_name, number
 from .labels import UNLABELLED, LabelIndex
+from .placeholders import notes, placeholders
 from .scan import LabelColumn
 lazy from .task import Task
 
@@ -34,10 +35,7 @@ def learn_classes(task: Task, column: LabelColumn) -> tuple[Task, np.ndarray]:
     index = LabelIndex(task)
     totals = np.zeros(index.classes)
     if strange := [label_name(label) for label in counts if index.is_unknown(label)]:
-        place = column.find(lambda cell: any(map(index.is_unknown, task.spec.cell_labels(task, cell))))
-        raise task.error(
-            f"{place}: {', '.join(map(repr, strange[:10])):.300} is not in `labels`. Correct the row or add the label."
-        )
+        raise _doubt(task, column, strange, "is not in `labels`. Correct the row or add the label.")
     for label, count in counts.items():
         if index[label] != BLANK:
             totals[index[label]] += count
@@ -51,12 +49,18 @@ def learn_classes(task: Task, column: LabelColumn) -> tuple[Task, np.ndarray]:
     return task, totals
 
 
+def _doubt(task: Task, column: LabelColumn, names: list[str], problem: str) -> UserError:
+    keys = set(map(label_key, names))
+    place = column.find(lambda cell: not keys.isdisjoint(map(label_key, task.spec.cell_labels(task, cell))))
+    return task.error(f"{place}: {', '.join(map(repr, names[:10])):.300} {problem}")
+
+
 def _are_indices(task: Task, counts: Counter[Any]) -> bool:
     """Whether the cells count into the given `labels` instead of naming them."""
     keys = {label_key(label) for label in counts if not is_blank(label)}
     positions = {str(index) for index in range(len(task.labels or ()))}
-    if len(positions) == 3 and keys == {"-1", "0", "1"}:
-        return False  # three names for -1, 0 and 1 would be shifted by one
+    if keys - {str(BLANK)} == {str(index - 1) for index in range(len(positions))} and len(positions) > 2:
+        return False  # names for a scale from -1 would be shifted by one
     return keys - set(UNLABELLED) <= positions
 
 
@@ -77,10 +81,17 @@ def _class_names(task: Task, column: LabelColumn, counts: Counter[Any]) -> list[
     for label, count in counts.items():
         if not is_blank(label):
             spellings[label_key(label)][label_name(label)] += count
-    spellings.pop(str(BLANK), None)
-    if "-1" in spellings and not _minus_one_is_a_class(task, column, set(spellings) - {"-1"}):
-        del spellings["-1"]
+    if not any(BLANK != (number(key) or 0) < -1 for key in spellings):  # or it may be the end of a scale
+        spellings.pop(str(BLANK), None)
     names = {key: max(sorted(written), key=written.__getitem__) for key, written in spellings.items()}
+    if doubtful := placeholders(names.values(), per_word=task.spec.per_word):
+        remedy = 'may mean "no label". Leave such cells blank, or list all the classes in the task\'s `labels`.'
+        raise _doubt(task, column, doubtful, remedy)
+    if doubtful := notes({names[key]: written.total() for key, written in spellings.items()}):
+        remedy = "may be a note, not a class. Correct it, or list all the classes in the task's `labels`."
+        raise _doubt(task, column, doubtful, remedy)
+    if "-1" in names and not _minus_one_is_a_class(task, column, set(names) - {"-1"}):
+        del names["-1"]
     if task.text == TOKEN_IDS and names and all(key.isdecimal() and int(key) < MAX_CLASSES for key in names):
         return [str(index) for index in range(max(map(int, names)) + 1)]  # already the head's output positions
     if all(number(key) is not None for key in names):
@@ -89,12 +100,14 @@ def _class_names(task: Task, column: LabelColumn, counts: Counter[Any]) -> list[
 
 
 def _minus_one_is_a_class(task: Task, column: LabelColumn, others: set[str]) -> bool:
-    if others == {"0", "1"}:
-        raise task.error(
-            f"column {column.name!r} holds -1, 0 and 1. Set `labels: [-1, 0, 1]` if -1 is a class, "
-            "or `labels: [0, 1]` if it marks unlabelled rows."
-        )
-    return others == {"1"} or any((number(key) or 0) < 0 for key in others)
+    values = [value for value in map(number, others) if value is not None]
+    if others == {"1"} or any(value < 0 for value in values):
+        return True
+    if len(values) > 1 and len(values) == len(others):  # a scale, or SNLI's "no label"
+        listing = ", ".join([f"{value:g}" for value in sorted(values)[:10]] + ["…"] * (len(values) > 10))
+        remedy = f"Set `labels: [-1, {listing}]` if it is a class, or `labels: [{listing}]` to leave these rows out."
+        raise _doubt(task, column, ["-1"], f'may be a class or mean "no label". {remedy}')
+    return False
 
 
 def with_class_weights(task: Task, balanced: Callable[[], np.ndarray]) -> Task:

@@ -1,21 +1,8 @@
-"""Find the entities that BIO, BIOES or BILOU tags mark."""
+"""Find the entities that a sentence's tags mark."""
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-_ENTITY_TAG = re.compile(r"([BIESLU])(?:[-_](.+))?", re.IGNORECASE)
-
-
-def is_outside(tag: str) -> bool:
-    return tag in ("O", "o")
-
-
-def marks_entities(tags: Iterable[str]) -> bool:
-    """Whether these tags are of a BIO-like scheme, as opposed to plain classes such as parts of speech."""
-    distinct = set(tags)
-    matches = [_ENTITY_TAG.fullmatch(tag) for tag in distinct if not is_outside(tag)]
-    typed = sum(bool(match and match[2]) for match in matches)
-    return 2 * typed > len(matches) or ({"B", "I"} <= distinct and all(matches))
+from ..tag_schemes import is_outside, split_tag
 
 
 def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
@@ -26,9 +13,8 @@ def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
         if is_outside(tag):
             open_type = None
             continue
-        match = _ENTITY_TAG.fullmatch(tag)
-        position, entity_type = (match[1].upper(), match[2] or "") if match else ("I", tag)
-        start = found.pop()[1] if position in "IEL" and entity_type == open_type else word
+        position, entity_type = split_tag(tag) or ("I", tag)
+        start = found.pop()[1] if position in "IE" and entity_type == open_type else word
         found.append((entity_type, start, word + 1))
         open_type = entity_type if position in "BI" else None
     return set(found)

@@ -30,7 +30,10 @@ SCORE_COLUMNS = ("score", "rating", "similarity", "relatedness")
 _TEXTS = ("sentence", "utterance", "content", "review", "comment", "tweet", "message", "document", "body", *PARTNERS)
 _LABELS = ("label", "labels")
 _TAGS = ("tags", "ner_tags")
-_OTHER_LABELS = ("target", "class", "category", "intent", "sentiment", "topic", *SCORE_COLUMNS)
+_SUBJECTS = ("category", "intent", "sentiment", "topic")  # which one text has, and a pair does not
+_OTHER_LABELS = ("target", "class", *_SUBJECTS, *SCORE_COLUMNS)
+_ASKING = ("query", "question")
+_ANSWERING = ("answer", "response", "reply", "candidate")
 _BOOKKEEPING = re.compile(
     r"(.*_)?(id|idx|uid|uuid|guid|index)|row|unnamed:_\d+|__index_level_\d+__|"
     r"(input|token_type|position)_ids|(attention|special_tokens)_mask|offset_mapping|"
@@ -83,6 +86,23 @@ def infer_text(task: Task, dataset: Dataset, per_word: bool) -> str:
 def infer_pair(task: Task, dataset: Dataset) -> str | None:
     partners = _named(_free_columns(task, dataset), *([name] for name in PARTNERS.get(column_key(task.text or ""), ())))
     return _only(task, "text_pair", partners, dataset) if partners else None
+
+
+def infer_judged_pair(task: Task, dataset: Dataset) -> tuple[str, str | None]:
+    """The text and its pair, under names that could also be a label's, and so are tried once that is known."""
+    text, key = str(task.text), column_key(str(task.text))
+    free = [name for name in _free_columns(task, dataset) if holds_text(dataset, name)]
+
+    def varied(*names: str) -> list[str]:
+        samples = {name: LabelColumn(dataset, name).sample.values() for name in _named(free, names)}
+        return [name for name, cells in samples.items() if len(set(map(str, cells))) > 1]
+
+    if column_key(str(task.label)) not in _SUBJECTS:
+        if seconds := varied(f"{key}2", f"{key}_2", f"{key}_b", *(_ANSWERING if key in _ASKING else ())):
+            return text, _only(task, "text_pair", seconds, dataset)
+        if key == "text" and (firsts := varied(*_ASKING)):
+            return _only(task, "text", firsts, dataset), text
+    return text, None
 
 
 def infer_label(task: Task, dataset: Dataset, per_word: bool) -> str:

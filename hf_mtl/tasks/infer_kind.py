@@ -1,15 +1,16 @@
 """Tell a task's kind from its labels."""
 
+import re
 from collections import Counter
 from typing import Any
 
 lazy from datasets import Dataset
 
 from ..limits import MAX_CLASSES
+from ..tag_schemes import marks_entities
 from .cells import as_list, label_key, number, words
 from .classes import TOKEN_IDS
 from .columns import column_key
-from .entities import marks_entities
 from .infer_columns import SCORE_COLUMNS, WORD_COLUMNS
 from .labels import UNLABELLED
 from .multi_label import listed_labels
@@ -17,6 +18,7 @@ from .scan import LabelColumn
 from .task import Task
 
 _FEW_CLASSES = 20  # whole numbers with no more values than this are classes, like the stars of a review
+_VOTES = re.compile("vote|annotat|rater|worker", re.IGNORECASE)
 
 
 def infer_kind(task: Task, dataset: Dataset, column: LabelColumn, word_column: str) -> str:
@@ -25,14 +27,36 @@ def infer_kind(task: Task, dataset: Dataset, column: LabelColumn, word_column: s
     listed = 2 * sum(as_list(cell) is not None for cell in cells) > len(cells)
     if _are_tags(dataset, column, word_column, listed):
         return "token_classification"
-    if listed or task.label_format == "multi_hot":
+    if task.label_format == "multi_hot":
+        return "multi_label"
+    if listed:
+        _refuse_votes(task, column)
+        if not any(len(listed_labels(cell)) > 1 for _, cell in column.labelled()):
+            raise task.error(
+                f"column {column.name!r} holds lists, but none has two labels. If each row has one class, write it "
+                "without the list, and null for an empty list. If [] means that none applies, set `kind: multi_label`."
+            )
         return "multi_label"
     if column.class_names:
         return "classification"
     counts = column.count(lambda cell: [cell], MAX_CLASSES)
     if not task.labels and _are_scores(task, column, counts):
         return "regression"
+    _refuse_votes(task, column)
     return "multi_label" if _are_joined_labels(task, counts) else "classification"
+
+
+def _refuse_votes(task: Task, column: LabelColumn) -> None:
+    """A row has each of its labels once, but its annotators often agree."""
+    votes = {row: [label_key(label) for label in listed_labels(cell)] for row, cell in column.sample.items()}
+    repeating = [row for row, keys in votes.items() if len(set(keys)) < len(keys)]
+    vectors = all(set(keys) <= {"0", "1"} for keys in votes.values()) and not _VOTES.search(column.name)
+    fractions = any((number(key) or 0) % 1 for keys in votes.values() for key in keys)  # refused as scores later
+    if 5 * len(repeating) > len(votes) and not vectors and not fractions:
+        raise task.error(
+            f"{column.place(*repeating)}: a label is repeated, as in {column.sample[repeating[0]]!r:.80}, so these may "
+            "be annotators' votes. Give each row one label, such as the majority's. If they are no votes, set `kind`."
+        )
 
 
 def _are_tags(dataset: Dataset, column: LabelColumn, word_column: str, listed: bool) -> bool:

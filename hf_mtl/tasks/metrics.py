@@ -7,7 +7,8 @@ import numpy as np
 from datasets import Features, List, Value
 from scipy.stats import rankdata
 
-from .entities import entities, is_outside
+from ..tag_schemes import is_outside
+from .entities import entities
 
 
 class LocalMetric(evaluate.Metric):

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AutoModelForSequenceClassification
 
+from ..limits import MAX_TARGETS
 from .base import BLANK, BadCell, TaskKind
 from .cells import as_collection, is_blank, label_key
 from .classes import learn_classes, with_class_weights
@@ -55,7 +56,13 @@ class MultiLabel(TaskKind):
             )
             counts = self._count_vectors(task, column)
         else:
+            listed = task.labels or column.class_names
             task, counts = learn_classes(task, column)
+            if not listed and (rows := column.count_labelled()) * len(counts) > MAX_TARGETS:
+                raise task.error(
+                    f"{rows:,} rows with {len(counts):,} different labels need over {MAX_TARGETS:,} targets, of 4 "
+                    "bytes each. Drop rare labels or, if memory allows, list them all in `labels`."
+                )
 
         def negatives_per_positive() -> np.ndarray:
             negatives = column.count_labelled() - counts

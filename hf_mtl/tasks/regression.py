@@ -11,6 +11,7 @@ from transformers import AutoModelForSequenceClassification
 from .base import BadCell, TaskKind
 from .cells import is_blank, number
 from .labels import label_config
+from .placeholders import missing_value_codes
 from .scan import LabelColumn, is_list_type
 lazy from .metrics import Correlations, compute
 lazy from .task import Task
@@ -38,8 +39,8 @@ class Regression(TaskKind):
     auto_model = AutoModelForSequenceClassification
 
     def resolve(self, task: Task, column: LabelColumn) -> Task:
-        if task.labels is not None or task.class_weights is not None:
-            raise task.error("regression takes no `labels` or `class_weights`. Remove them, or change `kind`.")
+        if task.class_weights is not None or None in map(number, task.labels or ()):
+            raise task.error("regression takes no `class_weights`, and only numbers as `labels`. Check `kind`.")
         if is_list_type(column.type):
             raise task.error(f"column {column.name!r} holds lists, but regression takes one number a row.")
         values: set[float] = set()
@@ -56,6 +57,21 @@ class Regression(TaskKind):
         return task
 
     def check_column(self, task: Task, column: LabelColumn) -> None:
+        if column.is_whole:
+            self._refuse_thousands(task, column)
+            self._refuse_codes(task, column)
+
+    def _refuse_codes(self, task: Task, column: LabelColumn) -> None:
+        """`labels` lists the odd values that are scores all the same."""
+        values = {value for cell, _ in column.distinct() if (value := number(cell)) is not None}
+        if codes := missing_value_codes(values) - set(map(number, task.labels or ())):
+            listing = ", ".join(f"{code:.12g}" for code in sorted(codes))
+            raise task.error(
+                f'{column.find(lambda cell: number(cell) in codes)}: {listing} may mean "no score". Leave such cells '
+                f"blank. To learn them as scores, set `kind: regression` and `labels: [{listing}]`."
+            )
+
+    def _refuse_thousands(self, task: Task, column: LabelColumn) -> None:
         """A cell such as 2,125 is a fraction only beside the likes of 3,5, and there 2.125 is in doubt."""
         doubtful: dict[str, str] = {}
         decimal_comma = False

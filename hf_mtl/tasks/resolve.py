@@ -8,11 +8,12 @@ lazy from datasets import Dataset
 from .cells import as_list
 from .classes import TOKEN_IDS
 from .columns import column_key, require_column
-from .infer_columns import WORD_COLUMNS, holds_text, infer_label, infer_pair, infer_text
+from .infer_columns import WORD_COLUMNS, holds_text, infer_judged_pair, infer_label, infer_pair, infer_text
 from .infer_kind import infer_kind
 from .infer_layout import infer_layout
 from .kinds import KINDS
 from .scan import LabelColumn
+from .stray_rows import refuse_stray_rows
 from .task import Task
 
 
@@ -23,7 +24,10 @@ def resolve_task(task: Task, dataset: Dataset) -> Task:
 
 def resolve_labels(task: Task, dataset: Dataset) -> Task:
     """The second half of `resolve_task`, for a task that `infer_task` returned."""
-    return task.spec.resolve(task, LabelColumn(dataset, str(task.label)))
+    column = LabelColumn(dataset, str(task.label))
+    if column.is_whole:
+        refuse_stray_rows(task, dataset)
+    return task.spec.resolve(task, column)
 
 
 def infer_task(task: Task, dataset: Dataset) -> Task:
@@ -54,6 +58,8 @@ def infer_task(task: Task, dataset: Dataset) -> Task:
     task.text = task.text or infer_text(task, dataset, task.spec.per_word)
     if task.text_pair is None and not task.spec.per_word:
         task.text_pair = infer_pair(task, dataset)
+        if task.text_pair is None and "text" not in given:
+            task.text, task.text_pair = infer_judged_pair(task, dataset)
     _check_inputs(task, dataset)
     return task
 
@@ -95,7 +101,7 @@ def describe(task: Task) -> str:
     """One line for the log about a resolved task."""
     inputs = " + ".join(filter(None, (task.text, task.question, task.text_pair)))
     line = f"{task.name}: {task.spec.name}, {task.role}, {inputs} -> {task.label}"
-    if task.labels:
+    if task.labels and task.spec.name != "regression":
         shown = task.labels[:6] + ["..."] * (len(task.labels) > 6)
         line += f", {len(task.labels)} labels ({', '.join(shown)})"
     return " ".join(line.split())

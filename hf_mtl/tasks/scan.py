@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 lazy from datasets import Dataset
 
-from ..places import rows_in
+from ..places import is_selection, rows_in
 from .cells import is_blank
 
 BATCH_ROWS = 50_000
@@ -34,6 +34,7 @@ class LabelColumn:
     def __init__(self, dataset: Dataset, name: str) -> None:
         self.name = name
         self._dataset = dataset
+        self.is_whole = not is_selection(dataset)
         self._rows = dataset.select_columns([name]).with_format("arrow")
         self.type = dataset.data.schema.field(name).type
         feature = dataset.features[name]
@@ -59,7 +60,7 @@ class LabelColumn:
             return [self._cell(item) for item in value]
         return self.class_names[value] if value >= 0 else None
 
-    def _batches(self) -> Iterator[pa.ChunkedArray]:
+    def batches(self) -> Iterator[pa.ChunkedArray]:
         for start in range(0, len(self._rows), BATCH_ROWS):
             yield self._rows[start : start + BATCH_ROWS].column(0)
 
@@ -79,7 +80,7 @@ class LabelColumn:
         if isinstance(self.type, pa.JsonType):
             yield from ((cell, 1) for _, cell in self.labelled())
             return
-        for batch in self._batches():
+        for batch in self.batches():
             counted = pc.value_counts(pc.list_flatten(batch) if is_list_type(self.type) else batch)
             for value, count in zip(*(field.to_pylist() for field in counted.flatten()), strict=True):
                 if (cell := self._cell(value)) is not None:
@@ -98,7 +99,7 @@ class LabelColumn:
 
     def count_labelled(self) -> int:
         if is_list_type(self.type):
-            return sum(len(batch) - batch.null_count for batch in self._batches())
+            return sum(len(batch) - batch.null_count for batch in self.batches())
         return sum(count for _, count in self.distinct())
 
     def place(self, *rows: int) -> str:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForTokenClassification
 
+from ..tag_schemes import marks_entities
 from .base import BLANK, BadCell
 from .categorical import CategoricalKind
 from .cells import as_list, is_blank
-from .entities import marks_entities
 from .labels import LabelIndex, label_config, require_flat
 lazy from .metrics import TagScores, compute
 lazy from .task import Task

@@ -6,16 +6,17 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from datasets import Dataset
+from datasets import Dataset, Value
 
 from ..data.collating import CollatedRows, Features
 from ..data.feed import Source
+from ..data.header import COMPARED_ROWS, refuse_data_as_names
 from ..data.hiding import hide_tokens
 from ..data.reading import as_dataset
 from ..data.tokenizing import input_key
 from ..errors import UserError, unknown
 from ..tasks import Task, check_names, load_metrics, resolve_task
-from ..tasks.sequence_kind import SequenceKind
+from ..tasks.sequence_kind import SequenceKind, text_of
 from .tokens import Tokenizer
 
 logger = logging.getLogger("hf_mtl")
@@ -44,7 +45,7 @@ def _continued(task: Task, saved: Task) -> Task:
     unset = [field.name for field in dataclasses.fields(task) if getattr(task, field.name) is None]
     unset += [name for name in ("prefix", "covariance_alignment") if not getattr(task, name)]
     task = dataclasses.replace(task, **{name: getattr(saved, name) for name in unset})
-    for name in _FIXED_BY_TRAINING:
+    for name in ("kind",) if saved.kind == "regression" else _FIXED_BY_TRAINING:
         if task.to_json()[name] != saved.to_json()[name]:
             raise task.error(f"the model's head was trained with other `{name}`. Leave it out, or rename the task.")
     return task
@@ -76,6 +77,8 @@ def resolved_tasks(tasks: Sequence[Task], train: Mapping[str, Dataset], other: M
         if task.name in train or (task.name in other and not (task.kind and task.text and task.label)):
             dataset = train[task.name] if task.name in train else other[task.name]
             try:
+                if not (task.text and task.label):
+                    _refuse_data_as_names(dataset)
                 task = resolve_task(task, dataset)
             except UserError as error:
                 where = dataset.info.description
@@ -85,6 +88,13 @@ def resolved_tasks(tasks: Sequence[Task], train: Mapping[str, Dataset], other: M
         load_metrics(task)
         resolved.append(task)
     return resolved
+
+
+def _refuse_data_as_names(dataset: Dataset) -> None:
+    """pandas and `load_dataset` take a file's first row as its header, whatever it holds."""
+    if all(isinstance(feature, Value) for feature in dataset.features.values()):
+        rows = [list(map(text_of, row.values())) for row in dataset.with_format("arrow")[:COMPARED_ROWS].to_pylist()]
+        refuse_data_as_names(dataset.column_names, rows, "the column names", "Load the file again, naming its columns.")
 
 
 def sharing_input(tasks: Iterable[Task], datasets: Mapping[str, Dataset], *keys: Any) -> list[list[Task]]:

@@ -79,16 +79,14 @@ def test_errors_are_raised_together_and_warnings_logged(caplog):
     assert "conflicting labels" in caplog.text
 
 
-@pytest.mark.parametrize(("usual", "odd"), [("ab", ["c"]), ("ab", ["a.", "a."]), ("01", ["n/a", "n/a"])])
+@pytest.mark.parametrize(("usual", "odd"), [("ab", ["c"]), ("ab", ["a.", "a."]), ("01", ["maybe", "maybe"])])
 def test_labels_that_look_like_slips(usual, odd):
     labels = [*usual * 3, *odd]
     (found,) = problems(table(map(str, range(len(labels))), labels))
     assert (found.rows, repr(odd[0]) in found.message) == (tuple(range(6, len(labels))), True)
 
 
-def test_a_total_row_and_a_column_without_texts():
-    (total,) = problems(table(["a", "b", "Total:"], [1.5, 2, 3.5]))
-    assert (total.rows, total.is_error) == ((2,), False)
+def test_a_column_without_texts():
     assert [problem.is_error for problem in problems(table(["", " "], [1.5, 2]))] == [True]
 
 

@@ -58,3 +58,28 @@ def test_word_numbers_may_start_anywhere(read, numbers):
 
 def test_a_word_that_looks_like_a_range_stays(read):
     assert read("".join(f"{word}{' _' * 8} O\n" for word in ("won", "2-1")))[0]["tokens"] == ["won", "2-1"]
+
+
+WORDS, NAMES = ["Club", "Selby", "won"], ["B-ORG", "I-ORG", "O"]
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        [NAMES, WORDS],
+        [NAMES, WORDS, ["NN", "NNP", "VBD"]],
+        ["123", WORDS, NAMES, ["O", "B-ORG", "O"]],
+        ["123", WORDS, NAMES, "OOO"],
+        ["123", WORDS, NAMES, "---", ["ann", "ann", "-"]],
+        [WORDS, ["B-NP", "I-NP", "B-VP"], NAMES],
+    ],
+)
+def test_words_and_outer_tags_are_found_wherever_they_stand(read, columns):
+    (row,) = read("\n".join(map("\t".join, zip(*columns, strict=True))))
+    assert (row["tokens"], row["tags"]) == (WORDS, NAMES)
+
+
+def test_parts_of_speech_before_the_words(read):
+    words = [f"word{n}" for n in range(40)]
+    tags = ["NN", "VB"] * 20
+    assert read("\n".join(map(" ".join, zip(tags, words, strict=True))))[0] == {"tokens": words, "tags": tags}
