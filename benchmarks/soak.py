@@ -21,7 +21,7 @@ import transformers
 from transformers import PrinterCallback, TrainerCallback
 
 from hf_mtl import MultiTaskConfig, MultiTaskModel, MultiTaskTrainer, Task
-from hf_mtl.run_folder import complete_checkpoints
+from hf_mtl.checkpoint_folders import complete_checkpoints
 
 from . import ranks
 from .workload import TaskRows, real_tasks
@@ -76,7 +76,7 @@ def soak(model: str, tasks: Sequence[TaskRows], *, kills: int, seed: int) -> dic
     with tempfile.TemporaryDirectory() as scratch:
         unbroken, broken = Path(scratch, "unbroken"), Path(scratch, "broken")
         ranks.launch(1, _train, model, tasks, steps, unbroken)
-        heartbeat, staging = broken / "training", broken / "_saving"
+        heartbeat, staging = broken / "training", broken / "_hf_mtl_saving"
         killed, during_saves, resumed_from = 0, 0, []
         for number in range(kills):
             heartbeat.unlink(missing_ok=True)

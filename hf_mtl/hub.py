@@ -12,25 +12,16 @@ from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelet
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import filter_repo_objects, validate_repo_id
 
+from . import model_files
 from .errors import UserError
+from .formats import parse_json
+from .model_files import ADAPTER, MANIFEST, MODEL_FILES, TOKENIZER
+from .redaction import is_secret, masked
 from .reporting.card import CARD, RECORD, addressed, is_generated
-from .run_folder import HEADS, MANIFEST
 
 logger = logging.getLogger("hf_mtl")
 
-_ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
-_RUN_FILES = (
-    *(CARD, RECORD, MANIFEST, "config.json", "generation_config.json"),
-    *("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"),
-    *(HEADS, *(f"adapter/{name}" for name in _ADAPTER)),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.txt", "vocab.json", "merges.txt", "bpe.codes", "target_vocab.json", "source.spm", "target.spm"),
-    *("tokenizer.model", "spiece.model", "spm.model", "sentencepiece.model", "sentencepiece.bpe.model"),
-    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
-)
-MODEL_FILES = (*_RUN_FILES, *_ADAPTER)  # a stock script's adapter lies at the top
-
-DOWNLOAD_OPTIONS = ("revision", "token", "cache_dir", "local_files_only")
+DOWNLOAD_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "trust_remote_code")
 
 Token = str | bool | None
 
@@ -58,7 +49,7 @@ def is_remote(source: object) -> bool:
     return is_hub_id(source) and "/" in str(source)
 
 
-def holds_run(repo_id: str, **options: Any) -> bool:
+def holds_run(repo_id: str, trust_remote_code: bool = False, **options: Any) -> bool:
     """Whether the repository has heads, and is not merely a backbone. `options` are `hf_hub_download`'s."""
     try:
         HfApi().hf_hub_download(repo_id, MANIFEST, **options)
@@ -67,12 +58,13 @@ def holds_run(repo_id: str, **options: Any) -> bool:
     return True
 
 
-def local_folder(source: str | os.PathLike[str], **options: Any) -> Path:
+def local_folder(source: str | os.PathLike[str], trust_remote_code: bool = False, **options: Any) -> Path:
     """The folder itself, or the cached model files of a Hub id. `options` are `snapshot_download`'s."""
     if not is_remote(source):
         return Path(source)
+    wanted = [name for name in MODEL_FILES if name not in ADAPTER] + ["*.py"] * bool(trust_remote_code)
     try:
-        folder = Path(HfApi().snapshot_download(str(source), allow_patterns=list(_RUN_FILES), **options))
+        folder = Path(HfApi().snapshot_download(str(source), allow_patterns=wanted, **options))
     except OSError as error:
         raise UserError(
             f"{source} is no folder, and cannot be fetched from the Hub ({_reason(error)}). Check the id and the "
@@ -80,7 +72,7 @@ def local_folder(source: str | os.PathLike[str], **options: Any) -> Path:
         ) from error
     if not (folder / MANIFEST).is_file():
         raise UserError(f"{source} holds no hf_mtl model (no {MANIFEST}). Load it with transformers.")
-    for key, value in json.loads((folder / "config.json").read_bytes()).items():
+    for key, value in parse_json(folder / "config.json").items():
         if "implementation" in key and "/" in str(value):  # transformers would fetch and run that kernel
             raise UserError(f"{source} names remote code in config.json ({key}). Download it, and remove that key.")
     return folder
@@ -105,8 +97,15 @@ def create_repository(repo_id: str, *, token: Token, private: bool | None, revis
     api = HfApi(token=token)
     try:
         repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+        if private and not api.model_info(repo_id).private:  # `private` means nothing to a repository that exists
+            raise UserError(
+                f"{repo_id} exists and is public, so nothing is uploaded. Make it private in its settings on the Hub, "
+                "or name another repository."
+            )
         if revision and revision != "main" and not revision.startswith("refs/"):
             api.create_branch(repo_id, branch=revision, exist_ok=True)
+    except UserError:
+        raise
     except Exception as error:  # the client's network errors share no base class
         raise UploadError(
             f"Cannot open the Hub repository {repo_id} ({_reason(error)}). Check the id, the connection, and that "
@@ -125,9 +124,9 @@ def upload(
     commit_message: str | None = None,
     retry: str | None = None,
 ) -> CommitInfo:
-    """Upload a run's or an export's `MODEL_FILES` in one commit. `retry` is the advice if that fails."""
+    """Upload a run's or an export's model files in one commit. `retry` is the advice if that fails."""
     folder = Path(folder)
-    names = [path.relative_to(folder).as_posix() for pattern in MODEL_FILES for path in sorted(folder.glob(pattern))]
+    names = _model_files(folder)
     if not any(name.endswith(".safetensors") for name in names):
         raise UserError(f"{folder} holds no saved model. Give a finished run's output_dir, or one task's export.")
     check_target(repo_id, token)
@@ -152,14 +151,23 @@ def upload(
             repo_id, operations, commit_message=commit_message or "Upload model", revision=revision
         )
     except Exception as error:  # as in `create_repository`
+        if isinstance(error, UserError) and not isinstance(error, UploadError):  # trying again would not help
+            raise
         flags = ["--private"] * bool(private) + ["--branch", str(revision)] * bool(revision)
         command = shlex.join(["hf-mtl", "push", str(folder), repo_id, *flags])
         retry = retry or f"The model is safe in {folder}. To try again, run: {command}"
         raise UploadError(f"The upload to {repo_id} failed ({_reason(error.__cause__ or error)}). {retry}") from error
 
 
+def _model_files(folder: Path) -> list[str]:
+    """The model's own, once they are found sound. A stock script may have saved its tokenizer beside them."""
+    names = model_files.matching(model_files.verify(folder), MODEL_FILES)
+    tokenizer = () if MANIFEST in names or "tokenizer_config.json" in names else TOKENIZER
+    return sorted(names | model_files.code(folder) | model_files.present(folder, (CARD, RECORD, *tokenizer)))
+
+
 def _public(path: Path) -> Path | bytes:
-    """The file, without the paths that libraries note in their settings, and without metrics, which may be scripts."""
+    """The file, without paths and secrets that libraries note in their settings, or metrics, which may be scripts."""
     if path.name == MANIFEST:
         settings = json.loads(path.read_bytes())
         settings["tasks"] = [task | {"metric": None} for task in settings["tasks"]]
@@ -176,8 +184,8 @@ def _without_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
             return isinstance(value, str) and not is_hub_id(value)
         return isinstance(value, str) and key.endswith(("_file", "_path", "_dir"))
 
-    return {key: value for key, value in settings.items() if not is_path(key, value)}
+    return {key: value for key, value in settings.items() if not (is_path(key, value) or is_secret(key, value))}
 
 
 def _reason(error: BaseException) -> str:
-    return " ".join(str(error).split())[:300] or type(error).__name__
+    return masked(" ".join(str(error).split()))[:300] or type(error).__name__

@@ -16,6 +16,7 @@ from datasets import Dataset
 from transformers import PrinterCallback, TrainingArguments
 from transformers.trainer_utils import IntervalStrategy, SaveStrategy
 
+from ..atomic_write import write_json
 from ..checks import check_data, enforce
 from ..config import MultiTaskConfig
 from ..data.reading import as_dataset
@@ -31,7 +32,6 @@ from ..trainer import MultiTaskTrainer
 from ..training.looking import look
 from ..training.noisy_tasks import NoisyTask, without_trusted_rows
 from ..training.task_data import declared_tasks, resolved_tasks
-from ..whole_files import write_json
 from . import audit_texts
 
 ADDED_COLUMNS = ("row", "suggested_label", "suspicion")

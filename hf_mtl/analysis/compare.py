@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from ..atomic_write import write_json
 from ..errors import UserError, unknown
 from ..recipe import Recipe
+from ..redaction import without_secrets
 from ..tasks import headline
-from ..whole_files import write_json
 from .intervals import CONFIDENCE, estimate, verdict
 from .recipes import PLAIN_SUM, as_yaml, only, write_recipe
+from .results import COMPARISON, locked_result
 from .trials import Trial, Trials
 
 ALONE, AS_WRITTEN, FINISH_ONLY = "alone", "recipe", "finish_only"
@@ -60,10 +62,22 @@ def compare(
 
     queue = [*joint.items(), *((f"{name} alone", model) for name, models in singles.items() for model in models)]
     numbers = [trials.config.seed + offset for offset in range(seeds)]
-    for count, (seed, (label, model)) in enumerate(((seed, entry) for seed in numbers for entry in queue), 1):
-        progress = f"{count}/{seeds * len(queue)} {label}, seed {seed}"
-        model.trials.append(trials.run(progress, model.recipe.override(seed=seed)))
+    with locked_result(trials.folder / COMPARISON):
+        for count, (seed, (label, model)) in enumerate(((seed, entry) for seed in numbers for entry in queue), 1):
+            progress = f"{count}/{seeds * len(queue)} {label}, seed {seed}"
+            model.trials.append(trials.run(progress, model.recipe.override(seed=seed)))
+        return write_json(trials.folder / COMPARISON, _comparison(trials, recipes, joint, singles, numbers, baseline))
 
+
+def _comparison(
+    trials: Trials,
+    recipes: Mapping[str, Recipe],
+    joint: Mapping[str, _Model],
+    singles: Mapping[str, Sequence[_Model]],
+    seeds: Sequence[int],
+    baseline: str,
+) -> dict[str, Any]:
+    """Of the finished trials. The winner's recipes are written."""
     serving = {variant: dict.fromkeys(singles, model) for variant, model in joint.items()}
     serving[ALONE] = {
         name: max(models, key=lambda model: _validation(trials, {name: model})) for name, models in singles.items()
@@ -74,9 +88,9 @@ def compare(
     }
     winner = max(ranks, key=lambda variant: ranks[variant])
     content: dict[str, Any] = {
-        "seeds": numbers,
+        "seeds": seeds,
         "confidence": CONFIDENCE,
-        "training_rows": round(budget),
+        "training_rows": round(trials.rows_of(trials.tasks)),
         "baseline": baseline,
         "winner": winner,
         "recipes": _write_winner(trials, serving[winner]),
@@ -84,17 +98,18 @@ def compare(
             variant: _effort(serving[variant]) | {"validation_score": ranks[variant]} for variant in (ALONE, *joint)
         },
         "tasks": {name: _task_results(trials, name, serving, baseline) for name in singles},
-        "notes": _notes(trials, list(singles), seeds),
+        "notes": _notes(trials, list(singles), len(seeds)),
         "output_dir": str(trials.folder),
     }
     for variant, own in recipes.items():
         changed = {key: value for key, value in _settings(own).items() if _settings(trials.recipe).get(key) != value}
         content["variants"][variant]["settings"] = changed
-    return write_json(trials.folder / "comparison.json", content)
+    return content
 
 
 def _settings(recipe: Recipe) -> dict[str, Any]:
-    return {"model_name_or_path": recipe.model_name_or_path, "peft_config": recipe.peft_config, **recipe.settings}
+    model = {"model_name_or_path": recipe.model_name_or_path, "peft_config": recipe.peft_config}
+    return without_secrets(model | recipe.settings)
 
 
 def _usual_variants(trials: Trials) -> dict[str, dict[str, Any]]:

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from ..atomic_write import write_json
 from ..data.writing import check_folder
 from ..errors import UserError, unknown
 from ..recipe import Recipe
-from ..whole_files import write_json
 from .networks import (
     Choice,
     Network,
@@ -25,6 +25,7 @@ from .networks import (
     require_few,
 )
 from .recipes import PLAIN_SUM, only, write_recipe
+from .results import GROUPING, locked_result
 lazy from ..tasks import headline
 lazy from .affinity import Affinities
 lazy from .pace import Pace, group_losses
@@ -107,7 +108,8 @@ def _from_table(
         served = primaries or served
     choice = _choose(networks, tasks, served, method, budget)
     recipes = {n.name: _recipe_of(recipe, n) for n in choice.networks} if recipe else {}
-    return _save(folder, choice, recipes, networks, {"method": method, "budget": budget, "measure": measure})
+    with locked_result(folder / GROUPING):
+        return _save(folder, choice, recipes, networks, {"method": method, "budget": budget, "measure": measure})
 
 
 def _recipe_of(recipe: Recipe, network: Network) -> Recipe:
@@ -131,6 +133,11 @@ class _Search:
             raise UserError(f"A budget of {budget:g} cannot serve every task. Raise it to {least:g} or more.")
         if len(tasks) < 2:
             raise UserError("Grouping needs two trained tasks or more. Add a task to the recipe.")
+        with locked_result(self._trials.folder / GROUPING):
+            return self._search(method, budget, cheap_model, cheap_cost)
+
+    def _search(self, method: str, budget: float, cheap_model: str | None, cheap_cost: float) -> dict[str, Any]:
+        tasks, served = self._tasks, self._served
         facts: dict[str, Any] = {"method": method, "budget": budget, "measure": self._measure}
         networks: list[Network] = []
         if method in _FROM_ONE_RUN:
@@ -202,7 +209,6 @@ def _effort(trials: Iterable[Trial]) -> dict[str, float]:
 def _save(
     folder: Path, choice: Choice, recipes: dict[str, Recipe], networks: Iterable[Network], facts: dict[str, Any]
 ) -> dict[str, Any]:
-    folder.mkdir(parents=True, exist_ok=True)
     serving, models = choice.serving, []
     for network in choice.networks:
         stem = "-".join(["group", *re.findall(r"[\w.+-]+", network.name)])[:60]
@@ -224,4 +230,4 @@ def _save(
         "networks": list(networks),
         "output_dir": str(folder),
     }
-    return write_json(folder / "grouping.json", content)
+    return write_json(folder / GROUPING, content)

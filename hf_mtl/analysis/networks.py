@@ -1,7 +1,9 @@
 """Candidate networks: measured, read from a user's table, or estimated from pairs of tasks."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +13,7 @@ from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 
 from ..data.files import open_bytes, require_path, split_name
 from ..errors import UserError, unknown
+from ..formats import DamagedFileError, check_version
 from .selection import select
 lazy from ..data.reading import read_table
 
@@ -53,7 +56,10 @@ def read_networks(path: str | Path) -> list[Network]:
     try:
         if split_name(path)[1] == ".json":
             with open_bytes(path) as file:
-                networks = TypeAdapter(_Listing).validate_json(file.read()).networks
+                text = file.read()
+            with suppress(json.JSONDecodeError, UnicodeError, DamagedFileError):  # validation words those better
+                check_version(path, json.loads(text))  # it may be a grouping.json
+            networks = TypeAdapter(_Listing).validate_json(text).networks
         else:
             networks = TypeAdapter(list[Network]).validate_python(_table_entries(path))
     except ValidationError as error:

@@ -11,9 +11,10 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.representer import RepresenterError
 
+from ..atomic_write import write_atomically
 from ..errors import UserError
 from ..recipe import Recipe
-from ..whole_files import write_whole
+from ..redaction import without_secrets
 
 PLAIN_SUM = {"sampler": "all", "loss_scaling": "none", "gradient_method": "sum"}
 
@@ -57,7 +58,7 @@ def _has_auxiliary(tasks: list[dict[str, Any]]) -> bool:
 
 
 def as_yaml(recipe: Recipe) -> str:
-    """With absolute paths, so that the file runs from any folder."""
+    """With absolute paths, so that the file runs from any folder, and without tokens."""
     tasks = [
         task | {split: _located(own[task["name"]]) for split, own in recipe.sources.items() if task["name"] in own}
         for task in recipe.tasks
@@ -71,7 +72,7 @@ def as_yaml(recipe: Recipe) -> str:
     yaml.default_flow_style, yaml.width = False, 4096
     yaml.representer.sort_base_mapping_type_on_output = False
     try:
-        yaml.dump(content | recipe.settings, text)
+        yaml.dump(without_secrets(content | recipe.settings), text)
     except RepresenterError as error:
         raise UserError(f"The recipe cannot be written as YAML: {error}. Give names or mappings instead.") from None
     return text.getvalue()
@@ -88,7 +89,7 @@ def write_recipe(recipe: Recipe, folder: Path, name: str) -> Path:
         path = folder / f"{stem}.yaml"
         text = as_yaml(recipe.override(output_dir=str(folder / stem))).encode()
         if not path.exists():
-            write_whole(path, text)
+            write_atomically(path, text)
         if path.is_file() and path.read_bytes() == text:
             break
     return path

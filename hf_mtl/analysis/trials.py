@@ -5,6 +5,7 @@ import hashlib
 import json
 import logging
 import math
+import shutil
 import tempfile
 import time
 from collections import Counter
@@ -17,19 +18,22 @@ from datasets import Dataset
 from transformers import PrinterCallback, ProgressCallback
 
 from .. import __version__
+from ..atomic_write import write_atomically
 from ..checks import enforce
 from ..errors import UserError
+from ..formats import DamagedFileError, read_json, reading, versioned
 from ..recipe import Recipe
 from ..recipe.running import Prepared, prepare
+from ..redaction import without_secrets
 from ..reporting.logs import by_task
 from ..tasks import Task
 from ..trainer import MultiTaskTrainer
-from ..whole_files import write_whole
 from .probe import Probe
 from .recipes import as_yaml
 
 logger = logging.getLogger("hf_mtl.trials")
 
+_SCRATCH = "_training"
 _PLANNED_STEPS = 1_000  # enough to know a sampler's shares
 _PREFIXES = {"validation": "eval", "test": "test"}
 _NOT_FOR_TRIALS = {"resume_from_checkpoint": None, "push_to_hub": False, "report_to": "none", "disable_tqdm": True}
@@ -94,14 +98,22 @@ class Trials:
     def run(self, label: str, recipe: Recipe, probe: Probe | None = None) -> Trial:
         """Train and score, unless the same settings, model and data have been. The model is not kept."""
         folder = self.folder / "trials" / self._key(recipe, probe)
-        if (folder / "trial.json").is_file():
-            logger.info("%s: reusing %s", label, folder)
-            return Trial(**json.loads((folder / "trial.json").read_bytes()))
+        if (path := folder / "trial.json").is_file():
+            try:
+                with reading(path):
+                    trial = Trial(**read_json(path))
+                logger.info("%s: reusing %s", label, folder)
+                return trial
+            except DamagedFileError as error:
+                logger.warning("A run is repeated (%s).", error.summary)
         logger.info("%s: training in %s", label, folder)
         folder.mkdir(parents=True, exist_ok=True)
         start, cpu_start = time.perf_counter(), time.process_time()
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        for left in folder.glob(f"{_SCRATCH}*/"):  # by a killed run
+            shutil.rmtree(left)
+        with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=folder) as scratch:
             trainer = self._trainer(recipe, scratch)
+            trainer.interruption.waits = False  # a checkpoint would go with the folder
             if probe is not None:
                 probe.attach(trainer)
             trainer.train()
@@ -109,8 +121,8 @@ class Trials:
             scores = {split: _scores(trainer, self.data[split], prefix) for split, prefix in _PREFIXES.items()}
         seconds = time.perf_counter() - start, time.process_time() - cpu_start
         trial = Trial(scores, trainer.state.global_step, *seconds, probe and probe.means().tolist())
-        write_whole(folder / "recipe.yaml", as_yaml(recipe))
-        write_whole(folder / "trial.json", json.dumps(dataclasses.asdict(trial), indent=2))
+        write_atomically(folder / "recipe.yaml", as_yaml(recipe))
+        write_atomically(path, json.dumps(versioned(dataclasses.asdict(trial)), indent=2))
         return trial
 
     def _tasks(self, recipe: Recipe) -> list[Task]:
@@ -142,7 +154,7 @@ class Trials:
         content = [
             __version__,
             [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files] or str(model),
-            sorted((key, value) for key, value in recipe.settings.items() if key != "output_dir"),
+            sorted((key, value) for key, value in without_secrets(recipe.settings).items() if key != "output_dir"),
             recipe.peft_config,
             tasks,
             [[self._digests.get(own.get(task.name)) for own in self.data.values()] for task in tasks],

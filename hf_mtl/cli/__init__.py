@@ -2,11 +2,13 @@
 
 import argparse
 import io
+import signal
 import sys
 from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import UserError
+from ..redaction import masked
 from . import audit, check, compare, drop, evaluate, export, group, predict, push, report, similarity, train
 from .settings import accept_settings
 
@@ -28,7 +30,7 @@ _TAKING_SETTINGS = (train, check, audit, compare, group, similarity)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command and return its exit status: 0, or 2 for a mistake that the user can put right."""
+    """Run one command and return its exit status: 0, 2 for a mistake that the user can put right, or Ctrl-C's 130."""
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(
         prog="hf-mtl",
@@ -48,6 +50,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         COMMANDS[args.command].run(args)
     except UserError as error:
-        print(f"hf-mtl {args.command}: error: {error}", file=sys.stderr)
+        print(f"hf-mtl {args.command}: error: {masked(str(error))}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        print(f"hf-mtl {args.command}: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
     return 0

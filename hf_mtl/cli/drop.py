@@ -5,7 +5,9 @@ from pathlib import Path
 
 from ..errors import UserError
 from .console import library_messages
-from .saved_run import add_run_argument
+from .saved_run import add_run_argument, loading_options
+lazy from ..atomic_folder import LOCK, locked
+lazy from ..data.writing import check_folder
 lazy from ..modeling.model import MultiTaskModel
 
 
@@ -16,11 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.output.is_file() or (args.output.is_dir() and any(args.output.iterdir())):
-        raise UserError(f"{args.output} already exists. Name a new folder.")
+    check_folder(args.output)
     with library_messages():
-        model = MultiTaskModel.from_pretrained(args.run, revision=args.revision, token=args.token)
+        model = MultiTaskModel.from_pretrained(args.run, **loading_options(args))
         for name in dict.fromkeys(args.task):
             model.drop_task(name)
-        model.save_pretrained(args.output)
+        with locked(args.output):
+            if any(path.name != LOCK for path in args.output.iterdir()):
+                raise UserError(f"{args.output} already exists. Name a new folder.")
+            model.save_pretrained(args.output)
     print(f"Saved {', '.join(task.name for task in model.tasks)} to {args.output}")

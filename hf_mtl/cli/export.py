@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from .console import library_messages
-from .saved_run import add_run_argument
+from .saved_run import add_run_argument, loading_options
 lazy from ..modeling.model import MultiTaskModel
 
 
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     with library_messages():
-        model = MultiTaskModel.from_pretrained(args.run, revision=args.revision, token=args.token)
+        model = MultiTaskModel.from_pretrained(args.run, **loading_options(args))
         folders = model.export(args.output, tasks=args.task)
     for name, folder in folders.items():
         print(f"Exported {name} to {folder}")

@@ -4,7 +4,7 @@ import argparse
 
 from ..errors import UserError
 from .console import library_messages
-from .saved_run import add_run_argument
+from .saved_run import add_run_argument, loading_options
 lazy from .. import hub
 lazy from ..modeling.model import MultiTaskModel
 
@@ -12,7 +12,9 @@ lazy from ..modeling.model import MultiTaskModel
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_argument(parser)
     parser.add_argument("repo", metavar="REPO", help="the repository to write, such as me/my-model")
-    parser.add_argument("--private", action="store_true", default=None, help="make a new repository private")
+    parser.add_argument(
+        "--private", action="store_true", default=None, help="make a new repository private, and refuse a public one"
+    )
     parser.add_argument("--branch", help="the branch to write (default: main)")
     parser.add_argument("--commit_message", metavar="TEXT")
     parser.add_argument("--exports", action="store_true", help="upload each task as a stock model, to REPO-<task>")
@@ -31,10 +33,10 @@ def run(args: argparse.Namespace) -> None:
     }
     with library_messages():
         if args.exports:
-            model = MultiTaskModel.from_pretrained(args.run, revision=args.revision, token=args.token)
+            model = MultiTaskModel.from_pretrained(args.run, **loading_options(args))
             commits = list(model.push_exports(args.repo, args.task, **options).values())
         else:
-            folder = hub.local_folder(args.run, revision=args.revision, token=args.token)
+            folder = hub.local_folder(args.run, **loading_options(args))
             commits = [hub.upload(folder, args.repo, **options)]
     for commit in commits:
         print(f"Uploaded: {commit.commit_url}")

@@ -2,12 +2,19 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 
 def add_run_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="the folder that `train` wrote, or its id on the Hub")
     parser.add_argument("--revision", help="the branch, tag or commit of a RUN on the Hub")
     parser.add_argument("--token", help="a Hub token (default: HF_TOKEN, or that of `hf auth login`)")
+    parser.add_argument("--trust_remote_code", action="store_true", help="run the Python code that came with RUN")
+
+
+def loading_options(args: argparse.Namespace) -> dict[str, Any]:
+    """For `from_pretrained` and `pipeline`."""
+    return {"revision": args.revision, "token": args.token, "trust_remote_code": args.trust_remote_code}
 
 
 def add_inference_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
+from ..atomic_write import atomic_path
 from ..errors import UserError
-from ..whole_files import drafted
 from .files import JSON_LINES, SEPARATORS
 from .formulas import protect
 
@@ -43,7 +43,7 @@ def write_table(path: str | Path, batches: Batches, *, inputs: Sequence[str | Pa
     path = Path(path).resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with drafted(path) as draft, draft.open("x", encoding="utf-8", newline="") as file:
+        with atomic_path(path) as draft, draft.open("x", encoding="utf-8", newline="") as file:
             return _write_delimited(file, batches, separator) if separator else _write_json_lines(file, batches)
     except UnicodeEncodeError as error:  # JSON can spell a lone surrogate
         raise UserError(f"The text {error.object!r:.80} holds half a character. Correct it in the input.") from None

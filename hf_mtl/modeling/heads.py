@@ -64,7 +64,7 @@ def backbone_of(model: PreTrainedModel) -> PreTrainedModel:
     """The `AutoModel` inside a model, sharing its layers, which from now on are torch's own."""
     # On a GPU transformers would download compiled layers, which need not have a forward mode or survive two backwards.
     model.use_kernels = False
-    if model.base_model is not model or type(model).__name__.endswith("Model"):
+    if model.base_model is not model or type(model).__name__.endswith("Model") or not hasattr(model, "shared"):
         return model.base_model
     with torch.device("meta"):
         backbone = AutoModel.from_config(copy.deepcopy(model.config))

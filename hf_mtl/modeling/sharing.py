@@ -25,6 +25,8 @@ def push_exports(
     targets = {task.name: f"{prefix}-{task.name}" for task in (map(model.task, tasks) if tasks else model.tasks)}
     for repo_id in targets.values():
         hub.check_target(repo_id, options.get("token"))
+    for repo_id in targets.values() if options.get("private") else ():  # if one is public, none is uploaded
+        hub.create_repository(repo_id, token=options.get("token"), private=True, revision=None)
     commits = {}
     for name, repo_id in targets.items():
         with tempfile.TemporaryDirectory() as folder:  # one copy of the backbone on disk at a time

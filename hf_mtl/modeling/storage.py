@@ -1,37 +1,68 @@
 """The files of a saved model.
 
 The backbone is an ordinary transformers checkpoint, so transformers keeps it loadable. Beside it lie the heads and a
-manifest, which is written last.
+manifest.
 """
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import transformers
+from pydantic import TypeAdapter
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import AutoModel, AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from .. import __version__, hub
+from .. import hub, model_files
 from ..errors import UserError
+from ..formats import MISSING, DamagedFileError, parse_json, read_json, reading, versioned
+from ..gradients.shards import stock_class
+from ..model_files import HEADS, MANIFEST
+from ..redaction import without_secrets
 from ..reporting.card import Record, write_whole_card
-from ..run_folder import HEADS, MANIFEST
 from ..tasks import Task, TaskKind
-from ..whole_files import write_whole
 from . import adapters
 lazy from .model import MultiTaskModel
 
-FORMAT_VERSION = 1
+_CONFIG = "config.json"
+
+
+@dataclass
+class _Manifest:
+    has_tokenizer: bool
+    has_adapter: bool
+    tasks: list[dict[str, Any]]
+    bottleneck: int | None
+    has_code: bool | None = None  # whether the backbone or tokenizer has classes of its own; not noted before 0.3.0
+
+    @classmethod
+    def read(cls, folder: Path) -> _Manifest:
+        with reading(folder / MANIFEST):
+            return TypeAdapter(cls).validate_python(read_json(folder / MANIFEST))
 
 
 def load(
     cls: type[MultiTaskModel], source: str | PathLike[str], kinds: Sequence[TaskKind], **hub_options: Any
 ) -> MultiTaskModel:
     folder = hub.local_folder(source, **hub_options)
-    model = cls(*read(folder, kinds))
-    read_heads(folder, model)
+    if MANIFEST not in model_files.verify(folder):
+        raise UserError(f"{folder} holds no saved hf_mtl model (no {MANIFEST}). Give a finished run's output_dir.")
+    manifest = _Manifest.read(folder)
+    with reading(folder / MANIFEST):
+        tasks = [Task.from_json(task, kinds) for task in manifest.tasks]
+    runs_code = bool(model_files.code(folder)) if manifest.has_code is None else manifest.has_code
+    if runs_code and not hub_options.get("trust_remote_code"):
+        raise UserError(
+            f"{source} has Python code of its own, without which it would give other answers. If you trust that code, "
+            "pass trust_remote_code=True (to train on, in model_init_kwargs), or --trust_remote_code."
+        )
+    tokenizer = _read_tokenizer(folder, runs_code) if manifest.has_tokenizer else None
+    model = cls(_read_backbone(folder, runs_code), tasks, tokenizer)
+    _read_heads(folder, model)
     model.record = Record.read(folder)
     for task in model.tasks if hub.is_remote(source) else ():
         task.metric = None  # it may name an `evaluate` script, which is code
@@ -41,68 +72,78 @@ def load(
 def save(folder: Path, model: MultiTaskModel, state: Mapping[str, Tensor]) -> None:
     """`state` is the model's state dictionary, with whole tensors."""
     backbone, tokenizer = model.backbone, model.tokenizer
-    folder.mkdir(parents=True, exist_ok=True)
     shared = {name: state[f"backbone.{name}"] for name in backbone.state_dict()}
-    backbone.save_pretrained(folder, state_dict=adapters.base_state(shared))
-    if adapters.has_adapter(backbone):
-        adapters.write_adapter(folder, backbone, shared)
-    save_file({name: state[name].contiguous() for name in _own_names(model)}, folder / HEADS)
-    for stock in _generators(model):
-        stock.generation_config.save_pretrained(folder)
-    if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
-    manifest = {
-        "format_version": FORMAT_VERSION,
-        "hf_mtl_version": __version__,
-        "has_tokenizer": tokenizer is not None,
-        "has_adapter": adapters.has_adapter(backbone),
-        "tasks": [task.to_json() for task in model.tasks],
-        "bottleneck": model.bottleneck and model.bottleneck.down.out_features,
-    }
-    write_whole(folder / MANIFEST, json.dumps(manifest, indent=2, ensure_ascii=False))
-    write_whole_card(folder, model.record, model.tasks)
-
-
-def read(folder: Path, kinds: Sequence[TaskKind]) -> tuple[PreTrainedModel, list[Task], PreTrainedTokenizerBase | None]:
-    if not (folder / MANIFEST).is_file():
-        raise UserError(f"{folder} holds no saved hf_mtl model (no {MANIFEST}). Give a finished run's output_dir.")
-    manifest = json.loads((folder / MANIFEST).read_bytes())
-    if manifest["format_version"] > FORMAT_VERSION:
-        raise UserError(
-            f"{folder} has format version {manifest['format_version']}, and this release reads up to "
-            f"{FORMAT_VERSION}. Upgrade hf_mtl to {manifest['hf_mtl_version']} or later."
+    with model_files.replacing(folder) as staged:
+        backbone.save_pretrained(staged, state_dict=adapters.base_state(shared))
+        if adapters.has_adapter(backbone):
+            adapters.write_adapter(staged, backbone, shared)
+        save_file({name: state[name].contiguous() for name in _own_names(model)}, staged / HEADS)
+        for stock in _generators(model):
+            stock.generation_config.save_pretrained(staged)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(staged)
+        manifest = _Manifest(
+            has_tokenizer=tokenizer is not None,
+            has_adapter=adapters.has_adapter(backbone),
+            tasks=[task | {"metric": without_secrets(task["metric"])} for task in map(Task.to_json, model.tasks)],
+            bottleneck=model.bottleneck.down.out_features if model.bottleneck else None,
+            has_code=any(staged.glob("*.py")),
         )
-    tasks = [Task.from_json(task, kinds) for task in manifest["tasks"]]
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False) if manifest["has_tokenizer"] else None
-    return read_backbone(folder), tasks, tokenizer
+        (staged / MANIFEST).write_bytes(json.dumps(versioned(vars(manifest)), indent=2, ensure_ascii=False).encode())
+        write_whole_card(staged, model.record, model.tasks)
 
 
-def read_backbone(folder: Path) -> PreTrainedModel:
-    backbone = AutoModel.from_pretrained(folder, use_safetensors=True, trust_remote_code=False, use_kernels=False)
-    if json.loads((folder / MANIFEST).read_bytes())["has_adapter"]:
-        adapters.read_adapter(folder, backbone)
+def _read_tokenizer(folder: Path, runs_code: bool) -> PreTrainedTokenizerBase:
+    with reading(folder / "tokenizer.json"):
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=runs_code)
+    files = tokenizer.vocab_files_names.values()
+    if files and not model_files.present(folder, [*files, "tokenizer.json"]):  # transformers makes an empty vocabulary
+        raise DamagedFileError(folder / "tokenizer.json", MISSING)
+    return tokenizer
+
+
+def _read_backbone(folder: Path, runs_code: bool) -> PreTrainedModel:
+    backbone = _from_pretrained(AutoModel, folder, trust_remote_code=runs_code)
+    (saved,) = parse_json(folder / _CONFIG).get("architectures") or [type(backbone).__name__]
+    if saved != type(backbone).__name__ and not hasattr(transformers, saved):
+        raise UserError(
+            f"The backbone in {folder} is a {saved}, whose code was not saved with it. Before loading, import that "
+            f"class and call AutoModel.register({type(backbone.config).__name__}, {saved}, exist_ok=True)."
+        )
     return backbone
 
 
-def read_heads(folder: Path, model: MultiTaskModel) -> None:
+def _from_pretrained(loader: Any, folder: Path, **options: Any) -> PreTrainedModel:
+    with reading(folder / _CONFIG):  # the weights are known to be sound
+        backbone = loader.from_pretrained(folder, use_safetensors=True, use_kernels=False, **options)
+    if _Manifest.read(folder).has_adapter:
+        with reading(folder / adapters.FOLDER):
+            adapters.read_adapter(folder, backbone)
+    return backbone
+
+
+def _read_heads(folder: Path, model: MultiTaskModel) -> None:
     """Load all that is not the backbone's."""
-    if width := json.loads((folder / MANIFEST).read_bytes())["bottleneck"]:
+    if width := _Manifest.read(folder).bottleneck:
         model.set_bottleneck(width)
-    saved = load_file(folder / HEADS)
-    for name in saved.keys() - _own_names(model):  # a checkpoint may keep apart what its config says is tied
-        layer, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(layer), attribute, nn.Parameter(saved[name].clone()))
-    model.load_state_dict({name: saved[name] for name in _own_names(model)}, strict=False)
+    with reading(folder / HEADS):
+        saved = load_file(folder / HEADS)
+        for name in saved.keys() - _own_names(model):  # a checkpoint may keep apart what its config says is tied
+            layer, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(layer), attribute, nn.Parameter(saved[name].clone()))
+        model.load_state_dict({name: saved[name] for name in _own_names(model)}, strict=False)
     for task in model.tasks:
         if task.spec.language_model and adapters.has_adapter(model.backbone):
             model.head(task.name).requires_grad_(False)
     for stock in _generators(model):
-        stock.generation_config = GenerationConfig.from_pretrained(folder)
+        with reading(folder / "generation_config.json"):
+            stock.generation_config = GenerationConfig.from_pretrained(folder)
 
 
 def read_state(folder: Path, model: MultiTaskModel) -> dict[str, Tensor]:
     """The saved state dictionary of a model like this one."""
-    saved = read_backbone(folder).state_dict(prefix="backbone.") | load_file(folder / HEADS)
+    backbone = _from_pretrained(stock_class(model.backbone), folder)
+    saved = backbone.state_dict(prefix="backbone.") | load_file(folder / HEADS)
     return {name: saved[first] for name, first in _first_names(model).items()}
 
 

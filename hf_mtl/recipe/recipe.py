@@ -14,6 +14,7 @@ from ..data.files import Source, require_path, split_name
 from ..errors import UserError
 from ..limits import MAX_TASKS, TOO_MANY_TASKS
 from ..mistakes import raise_together
+from ..redaction import without_secrets
 from .keys import SPLITS, setting_keys, task_keys, unknown_keys
 from .yaml_files import read_yaml
 lazy from ..config import MultiTaskConfig
@@ -32,7 +33,7 @@ class Recipe:
     model_name_or_path: str
     tasks: list[dict[str, Any]]
     sources: dict[str, dict[str, Source]]
-    settings: dict[str, Any]
+    settings: dict[str, Any] = dataclasses.field(repr=False)  # they may hold a token
     origin: str = "the recipe"
     validation_share: float | None = None  # of the training rows, for a task without validation data
     peft_config: dict[str, Any] | None = None  # the options of a LoRA adapter
@@ -208,7 +209,7 @@ def _typed(what: str, value: Any, annotation: Any) -> Any:
     try:
         converted = adapter.validate_python(value)
     except ValidationError as error:
-        raise UserError(f"{what} cannot be {value!r:.80}. {error.errors()[0]['msg']}.") from None
+        raise UserError(f"{what} cannot be {without_secrets(value)!r:.80}. {error.errors()[0]['msg']}.") from None
     if isinstance(value, bool) and not isinstance(converted, bool):
         raise UserError(f"{what} is not a switch. Give it a number.")
     return converted

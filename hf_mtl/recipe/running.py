@@ -122,17 +122,20 @@ def run(recipe: Recipe) -> tuple[MultiTaskTrainer, dict[str, float]]:
             *(name, rows, len(prepared.files["train"][name])),
         )
     trainer = prepared.build_trainer()
-    metrics = dict(trainer.train().metrics)
-    trainer.save_model(_internal_call=True)  # any upload waits for the scores
-    trainer.save_state()
-    trainer.save_metrics("train", metrics)
-    for split, prefix in (("validation", "eval"), ("test", "test")):
-        if data := prepared.data[split]:
-            scores = trainer.evaluate(data if split == "test" else None, metric_key_prefix=prefix)
-            trainer.save_metrics(prefix, scores)
-            metrics |= scores
-    if trainer.args.push_to_hub:
-        trainer.push_to_hub()
+    with trainer.run_folder.held():
+        trainer.run_folder.refuse_foreign_results()
+        with trainer.interruption.deferred():  # a trained model is saved before Ctrl-C has its way
+            metrics = dict(trainer.train().metrics)
+            trainer.save_model(_internal_call=True)  # any upload waits for the scores
+            trainer.save_state()
+            trainer.save_metrics("train", metrics)
+        for split, prefix in (("validation", "eval"), ("test", "test")):
+            if data := prepared.data[split]:
+                scores = trainer.evaluate(data if split == "test" else None, metric_key_prefix=prefix)
+                trainer.save_metrics(prefix, scores)
+                metrics |= scores
+        if trainer.args.push_to_hub:
+            trainer.push_to_hub()
     return trainer, metrics
 
 

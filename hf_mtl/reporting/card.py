@@ -13,7 +13,8 @@ from typing import Any
 from pydantic import TypeAdapter
 from ruamel.yaml import YAML
 
-from ..whole_files import write_whole
+from ..atomic_write import write_atomically, write_json
+from ..formats import read_json, reading
 from .usage import stock_snippet, whole_snippet
 lazy from ..tasks import Task
 
@@ -47,10 +48,11 @@ class Record:
 
     @classmethod
     def read(cls, folder: Path) -> Record:
-        return TypeAdapter(cls).validate_json((folder / RECORD).read_bytes()) if (folder / RECORD).is_file() else cls()
+        with reading(path := folder / RECORD):
+            return TypeAdapter(cls).validate_python(read_json(path)) if path.is_file() else cls()
 
     def write(self, folder: Path) -> None:
-        write_whole(folder / RECORD, TypeAdapter(Record).dump_json(self, indent=2))
+        write_json(folder / RECORD, vars(self))
 
 
 def write_whole_card(folder: Path, record: Record, tasks: Sequence[Task]) -> None:
@@ -88,7 +90,7 @@ def _sealed(body: bytes) -> bytes:
 def _write(folder: Path, text: str) -> None:
     path = folder / CARD
     if not path.exists() or is_generated(path.read_bytes()):
-        write_whole(path, _sealed(text.encode()))
+        write_atomically(path, _sealed(text.encode()))
 
 
 def _render(record: Record, tasks: Sequence[Task], name: str, summary: str, library: str, snippet: str) -> str:

@@ -1,6 +1,5 @@
 """One self-contained HTML page about a folder."""
 
-import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,14 +7,16 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
+from ..atomic_folder import recover
+from ..atomic_write import write_atomically
+from ..checkpoint_folders import complete_checkpoints
 from ..data.writing import check_folder
 from ..errors import UserError
-from ..run_folder import MANIFEST, complete_checkpoints
-from ..whole_files import write_whole
+from ..formats import read_json
+from ..model_files import MANIFEST, REPORT, REPORT_SIGNATURE
 from .sections import Section, audit_sections, comparison_sections, grouping_sections, run_sections
 lazy from ..data.reading import read_batches
 
-_SIGNATURE = b'<meta name="generator" content="hf-mtl report">'
 _STATE = "trainer_state.json"
 _AUDIT = ".summary.json"  # after the name of its file of suspects
 _SUSPECTS = 20
@@ -24,9 +25,10 @@ _SUSPECTS = 20
 def report(run: str | Path, output: str | Path | None = None) -> Path:
     """Describe the run, comparison, grouping and audit that a folder holds. Returns the page's path."""
     folder = Path(run)
-    page = folder / "report.html" if output is None else Path(output)
-    if page.exists() and not (page.is_file() and _SIGNATURE in page.read_bytes()):
+    page = folder / REPORT if output is None else Path(output)
+    if page.exists() and not (page.is_file() and REPORT_SIGNATURE in page.read_bytes()):
         raise UserError(f"{page} exists and is not an earlier report. Move it, or choose another output.")
+    recover(folder)
     try:
         sections = list(_sections(folder))
     except UserError:
@@ -44,7 +46,7 @@ def report(run: str | Path, output: str | Path | None = None) -> Path:
     page.parent.mkdir(parents=True, exist_ok=True)
     environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
     environment.tests["numeric"] = re.compile(r"[-+\d.,%± ]*").fullmatch
-    write_whole(page, environment.get_template("page.html").render(title=folder.resolve().name, sections=sections))
+    write_atomically(page, environment.get_template("page.html").render(title=folder.resolve().name, sections=sections))
     return page
 
 
@@ -64,7 +66,4 @@ def _sections(folder: Path) -> Iterator[Section]:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    try:
-        return json.loads(path.read_bytes()) if path.is_file() else {}
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {path}: {error}. Restore the file, or remove it.") from None
+    return read_json(path) if path.is_file() else {}

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..redaction import without_secrets
 from . import figures
 from .logs import RunLog, by_task
 from .summaries import Table, comparison_summary, grouping_summary, number
@@ -109,7 +110,7 @@ def comparison_sections(comparison: Saved) -> Iterator[Section]:
     plot = figures.differences(comparison["tasks"])
     yield Section(f"Differences from {comparison['baseline']}", [plot, verdicts])
     changes = [
-        [name, ", ".join(f"{key}: {_setting(value)}" for key, value in variant["settings"].items())]
+        [name, ", ".join(f"{key}: {_setting(value)}" for key, value in without_secrets(variant["settings"]).items())]
         for name, variant in comparison["variants"].items()
         if variant.get("settings")
     ]

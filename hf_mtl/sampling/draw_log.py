@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
+from ..atomic_write import atomic_path
 from ..errors import UserError
-from ..whole_files import drafted
+from ..formats import FORMAT_VERSION, check_version
 
 FILE_NAME = "draws.jsonl"
 
@@ -22,13 +23,16 @@ class Draw(NamedTuple):
 
 
 def write_draws(folder: Path, draws: Iterable[Draw]) -> None:
-    with drafted(folder / FILE_NAME) as draft, draft.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(draw._asdict()) + "\n" for draw in draws)
+    with atomic_path(folder / FILE_NAME) as draft, draft.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(draw._asdict() | {"format_version": FORMAT_VERSION}) + "\n" for draw in draws)
 
 
 def read_draws(folder: Path) -> list[Draw]:
     path, reader = folder / FILE_NAME, TypeAdapter(Draw)
     try:
-        return [reader.validate_json(line) for line in path.read_bytes().splitlines()]
+        lines = (check_version(path, json.loads(line)) for line in path.read_bytes().splitlines())
+        return list(map(reader.validate_python, lines))
+    except UserError:
+        raise
     except OSError, ValueError:
         raise UserError(f"{path} is missing or damaged. Name the folder of a run that was trained and saved.") from None

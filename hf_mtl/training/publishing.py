@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import CommitInfo
-from torch import nn
+from torch import Tensor, nn
 from transformers.trainer_utils import TrainOutput
 
 from .. import hub
@@ -15,8 +15,8 @@ from ..errors import UserError
 from ..modeling.model import MultiTaskModel
 from ..reporting.card import CARD, Record, write_stock_card, write_whole_card
 from ..reporting.logs import by_task
+from ..sampling.draw_log import write_draws
 from ..tasks import Task
-from ..whole_files import write_whole
 from . import record
 from .choices import Choices
 from .stages import StagedTrainer
@@ -110,20 +110,18 @@ class PublishingTrainer(StagedTrainer):
         folder = Path(output_dir or self.args.output_dir).absolute()
         if self.state.global_step:
             self._record.settings = record.settings(self.args, self.state.global_step)
-        card = folder / CARD
-        before = card.read_bytes() if card.is_file() else None
         super().save_model(output_dir, _internal_call)
-        if self.args.should_save and hasattr(self.model, "create_or_update_model_card"):
-            # peft rewrites any card, and puts the base model's path in it.
-            if before is None:
-                card.unlink(missing_ok=True)
-            else:
-                write_whole(card, before)
-        self._write_card(folder)
-        if not self._staging:
+        if not self._staged:
             self._saved_in.add(folder)
         if self.args.push_to_hub and not _internal_call:
             self._upload_or_warn(folder, "Model save")
+
+    def _write_model(self, staged: Path, state: Mapping[str, Tensor]) -> None:
+        super()._write_model(staged, state)
+        (staged / CARD).unlink(missing_ok=True)  # peft writes one, with the base model's path in it
+        self._write_card(staged)
+        if self.state.global_step and isinstance(self.model, MultiTaskModel):
+            write_draws(staged, self._choices.planner.draws)
 
     def create_model_card(
         self,
@@ -150,7 +148,8 @@ class PublishingTrainer(StagedTrainer):
             "dataset_args": _listed(dataset_args),
         }
         own.metadata |= {key: value for key, value in given.items() if value}
-        self._write_card(Path(self.args.output_dir))
+        if not self.run_folder.holds_other_model:
+            self._write_card(self.run_folder.path)
 
     def _write_card(self, folder: Path) -> None:
         if not self.args.should_save or not folder.is_dir():
@@ -210,7 +209,7 @@ class PublishingTrainer(StagedTrainer):
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         super()._save_checkpoint(model, trial)
-        if self.args.push_to_hub and self.args.hub_strategy == "every_save" and not self._terminated:
+        if self.args.push_to_hub and self.args.hub_strategy == "every_save" and not self.interruption.received:
             step = self.state.global_step
             folder = Path(self._get_output_dir(trial), f"checkpoint-{step}")
             self._upload_or_warn(folder, f"Training in progress, step {step}")

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from transformers import AutoModelForSequenceClassification, TrainingArguments
 import hf_mtl
 from hf_mtl import MultiTaskModel, MultiTaskTrainer, Task, UserError
 from hf_mtl.cli import main
-from tests import toys
+from tests import custom_code, toys
 from tests.hub import cards, stand_in
 
 hub = stand_in.running
@@ -40,7 +41,7 @@ def run(tmp_path_factory, tiny_bert):
     trainer.model.task("mood").metric = str(folder / "metric.py")
     trainer.save_model()
     trainer.save_state()
-    for name in ("suspects.csv", "predictions.jsonl", "report.html", "model-rows.json", "train.log", "metric.py"):
+    for name in ("suspects.csv", "predictions.jsonl", "report.html", "model-rows.json", "vocab.txt", "metric.py"):
         (folder / name).write_text("private")
     return folder
 
@@ -177,6 +178,54 @@ def test_only_stale_model_files_leave_a_repository(run):
     assert command("push", run, "me/used") == 0
     assert sorted(hub.files("me/used")) == sorted([*WHOLE, "notes.txt"])
     assert theirs.items() <= hub.files("me/used").items()
+
+
+def test_private_means_private(run, tiny_bert, capsys):
+    for repo in ("me/open", "me/open-tags"):
+        hub.branches[repo] = {"main": {}}
+    for flags in ([], ["--branch", "v1"], ["--exports"]):
+        assert command("push", run, "me/open", "--private", *flags) == 2
+        assert "is public" in (message := capsys.readouterr().err) and "try again" not in message
+    with pytest.raises(UserError, match="is public"):
+        MultiTaskModel.from_pretrained(run).push_to_hub("me/open", private=True)
+    trainer = stock_trainer(tiny_bert, "open", hub_private_repo=True)
+    with pytest.raises(UserError, match="is public"):
+        trainer.train()
+    assert trainer.state.global_step == 0 and hub.commits == [] and hub.branches["me/open"] == {"main": {}}
+    assert [command("push", run, "me/closed", "--private") for _ in range(2)] == [0, 0]
+
+
+@pytest.mark.parametrize("stock", [False, True])
+def test_nothing_of_a_replaced_run_and_no_token_is_uploaded(tiny_bert, stock):
+    name = f"replaced-{stock}"
+    for lora in ({"r": 2}, None):
+        if stock:
+            trainer = stock_trainer(tiny_bert, name, lora, hub_strategy="end", hub_token=stand_in.TOKEN)
+        else:
+            access = {"hub_token": stand_in.TOKEN, "model_init_kwargs": {"token": stand_in.TOKEN}}
+            trainer = toys.trainer(name, toys.four_tasks()[:1], model=tiny_bert, given={"peft_config": lora}, **access)
+        trainer.args.overwrite_output_dir = True
+        trainer.train()
+        trainer.push_to_hub()
+    assert sorted(hub.files(f"me/{name}")) == (STOCK if stock else WHOLE)
+    assert not any(stand_in.TOKEN.encode() in content for content in hub.files(f"me/{name}").values())
+
+
+def test_a_damaged_run_is_not_uploaded(run, capsys):
+    weights = shutil.copytree(run, Path("copy")) / "heads.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + bytes([1, 2, 3, 4]))
+    assert command("push", "copy", "me/damaged") == 2
+    assert "heads.safetensors" in capsys.readouterr().err and "me/damaged" not in hub.branches
+
+
+def test_a_backbones_code_goes_up_and_comes_down_on_request():
+    trainer = custom_code.trainer(Path("base"), "coded")
+    trainer.push_to_hub()
+    assert sorted(hub.files("me/coded")) == sorted([*WHOLE, "negated.py", "factor.py"])
+    with pytest.raises(UserError, match="trust_remote_code"):
+        hf_mtl.pipeline("me/coded")
+    assert not any(name.endswith(".py") for _, name in hub.downloads)
+    assert hf_mtl.pipeline("me/coded", trust_remote_code=True)(TEXTS) == hf_mtl.pipeline(trainer.model)(TEXTS)
 
 
 def test_a_run_from_the_hub_runs_no_code(run):

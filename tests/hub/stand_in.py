@@ -94,7 +94,8 @@ class _Handler(BaseHTTPRequestHandler):
             listed = (path for path in files if path.startswith(name))
             return self.reply([{"type": "file", "path": p, "size": len(files[p]), "oid": digests[p]} for p in listed])
         if action != "resolve":
-            return self.reply({"id": repo, "sha": commit, "siblings": [{"rfilename": path} for path in files]})
+            siblings = [{"rfilename": path} for path in files]
+            return self.reply({"id": repo, "sha": commit, "private": repo in hub.private, "siblings": siblings})
         if name not in files:
             return self.reply({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
         hub.downloads.append((repo, name))

@@ -95,4 +95,4 @@ def test_a_run_resumes_exactly_and_saves_its_draws(tmp_path, sampler):
         if draw.step:  # the log shows the policy after the step's feedback
             assert draw.probability == log[draw.step - 1].get(f"{draw.task}/probability", 1)
     first = json.loads((tmp_path / "unbroken" / FILE_NAME).read_text().splitlines()[0])
-    assert list(first) == ["step", "task", "draws", "probability", "loss"]
+    assert list(first) == ["step", "task", "draws", "probability", "loss", "format_version"]

@@ -2,15 +2,15 @@ from contextlib import ExitStack
 
 import pytest
 
-from hf_mtl.whole_files import drafted, write_whole
+from hf_mtl.atomic_write import atomic_path, write_atomically
 from tests import toys
 
 OURS = ["README.md", "hf_mtl_card.json", "hf_mtl.json", "training_args.json", "draws.jsonl"]
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
-    write_whole(tmp_path / "a", "old")
-    with pytest.raises(OSError, match="full"), drafted(tmp_path / "a") as draft:
+    write_atomically(tmp_path / "a", "old")
+    with pytest.raises(OSError, match="full"), atomic_path(tmp_path / "a") as draft:
         draft.write_text("ne")
         raise OSError("The disk is full")
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a": "old"}
@@ -18,13 +18,13 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
 
 def test_a_private_file_stays_private(tmp_path):
     (tmp_path / "a").touch(0o600)
-    write_whole(tmp_path / "a", "new")
+    write_atomically(tmp_path / "a", "new")
     assert (tmp_path / "a").stat().st_mode & 0o777 == 0o600
 
 
 def test_a_link_stays_a_link(tmp_path):
     (tmp_path / "link").symlink_to(tmp_path / "a")
-    write_whole(tmp_path / "link", "é")
+    write_atomically(tmp_path / "link", "é")
     assert (tmp_path / "link").is_symlink() and (tmp_path / "a").read_bytes() == "é".encode()
 
 
