@@ -20,7 +20,7 @@ from ..atomic_write import write_json
 from ..checks import check_data, enforce
 from ..config import MultiTaskConfig
 from ..data.reading import as_dataset
-from ..data.writing import write_table
+from ..data.writing import check_output, write_table
 from ..errors import UserError
 from ..modeling.loading import saved_model
 from ..noise import Labels, Lesson, NoiseMethod, Situation, StageName, View
@@ -65,8 +65,9 @@ class Audit:
             "confusions": self.confusions,
         }
 
-    def save(self, path: str | Path, *, inputs: Sequence[str | Path] = ()) -> None:
+    def save(self, path: str | Path, *, inputs: Sequence[str | Path] = (), overwrite: bool = False) -> None:
         """Write the rows as CSV, TSV or JSON Lines, never over one of `inputs`, and the summary beside them."""
+        check_output(path, inputs, overwrite=overwrite, beside=[summary_path(path)])
         write_table(path, self.rows.iter(4096), inputs=inputs)
         write_json(summary_path(path), self.summary())
 

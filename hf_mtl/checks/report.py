@@ -1,31 +1,40 @@
 """What `hf-mtl check` shows: each task's data in figures, and the problems."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from datasets import Dataset
 
+from ..data.omissions import Omissions
 from ..data.tokenizing import tokenize
 from ..places import select_rows, source_name
 from ..tasks import Task, describe
+from ..tasks.sequence_kind import Omission
 from .problems import Problem
 from .scan import Labels
 
 _SAMPLE_ROWS = 20_000
 _SHOWN_LABELS = 20
+_OMISSIONS = {Omission.NO_REPLY: "chats without a reply", Omission.UNWRITTEN: "with parts that the template omits"}
 
 
 @dataclass
 class SplitSummary:
-    """One task's rows in one file. `too_long` is the share beyond `max_length`, if there was a tokenizer to tell."""
+    """One task's rows in one file. The last two figures need a tokenizer, and count among `tokenized` rows."""
 
     source: str
     rows: int
     blank_labels: int
     label_counts: dict[str, int]
-    too_long: float | None = None
+    tokenized: int = 0
+    in_windows: int = 0
+    omissions: dict[Omission, int] = field(default_factory=dict)
+
+    def share(self, count: int) -> str:
+        """With the number of rows, unless only a sample was tokenised."""
+        return f"{count / self.tokenized:.1%}" + f" ({count:,})" * (count > 0 and self.tokenized == self.rows)
 
 
 def summarize(task: Task, dataset: Dataset, tokenizer: Any = None) -> SplitSummary:
@@ -35,10 +44,11 @@ def summarize(task: Task, dataset: Dataset, tokenizer: Any = None) -> SplitSumma
         if len(dataset) > _SAMPLE_ROWS:
             rows = np.random.default_rng(0).choice(len(dataset), _SAMPLE_ROWS, replace=False)
             dataset = select_rows(dataset, np.sort(rows))
-        roomier = replace(task, max_length=task.max_length + 1)
-        table = tokenize(dataset, [roomier], tokenizer, with_labels=task.spec.language_model)  # targets are cut too
-        unfed = task.spec.name == "causal_lm"  # the last token is only predicted
-        summary.too_long = float(np.mean(table.longest_sequences() + unfed > task.max_length))
+        omissions = Omissions()
+        with_labels = task.spec.language_model  # targets are cut too
+        table = tokenize(dataset, [task], tokenizer, with_labels=with_labels, omissions=omissions)
+        summary.tokenized, summary.in_windows = len(table), int((table.sizes("lengths") > 1).sum())
+        summary.omissions = {omission: count for (_, omission), count in omissions.counts.items()}
     return summary
 
 
@@ -66,14 +76,20 @@ class Report:
 
     def _task_lines(self, task: Task) -> Iterator[str]:
         splits = self.splits[task.name]
-        cut = "split in windows" if task.spec.tags_words or task.spec.reads == "tokens" else "truncated"
         table = [
             ["", *splits],
             ["rows", *(f"{split.rows:,}" for split in splits.values())],
             ["blank labels", *(f"{split.blank_labels:,}" for split in splits.values())],
         ]
-        if all(split.too_long is not None for split in splits.values()):
-            table.append([f"{cut} at {task.max_length} tokens", *(f"{s.too_long:.1%}" for s in splits.values())])
+        if all(split.tokenized for split in splits.values()):
+            in_windows = task.spec.tags_words or task.spec.reads == "tokens"
+            if in_windows:
+                shares = (split.share(split.in_windows) for split in splits.values())
+                table.append([f"split in windows at {task.max_length} tokens", *shares])
+            for omission, title in {Omission.CUT: f"truncated at {task.max_length} tokens", **_OMISSIONS}.items():
+                found = [split.omissions.get(omission, 0) for split in splits.values()]
+                if any(found) or (omission is Omission.CUT and not in_windows):
+                    table.append([title, *map(SplitSummary.share, splits.values(), found, strict=True)])
         counts = [split.label_counts for split in splits.values()]
         names = sorted(dict.fromkeys(name for own in counts for name in own), key=lambda name: -counts[0].get(name, 0))
         rows = [[f"  {name!r:.60}", *(f"{own.get(name, 0):,}" for own in counts)] for name in names]
@@ -83,6 +99,6 @@ class Report:
         width = max(len(row[0]) for row in table)
         yield describe(task)
         for name, *cells in table:
-            yield f"  {name:{width}}{''.join(f'{cell:>12}' for cell in cells)}".rstrip()
+            yield f"  {name:{width}}{''.join(f'{cell:>16}' for cell in cells)}".rstrip()
         if task.name in self.held_out:
             yield f"  {self.held_out[task.name]:,} of the training rows are held out for validation."

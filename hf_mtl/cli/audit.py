@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ..errors import UserError
 from .console import library_messages
+from .outputs import add_output_arguments
 from .recipes import add_task_arguments, given_task_fields
 from .settings import given_settings
 lazy from ..analysis.audit import Audit, audit, summary_path
@@ -18,8 +19,7 @@ _SHOWN_CONFUSIONS = 5
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, help="the labelled data")
     parser.add_argument("--trusted", type=Path, metavar="FILE", help="rows whose labels you have checked")
-    parser.add_argument("--output", type=Path, required=True, help="a .csv, .tsv or .jsonl file to write")
-    parser.add_argument("--overwrite", action="store_true", help="replace the output file if it exists")
+    add_output_arguments(parser)
     add_task_arguments(parser, "how to read the file (inferred if left out)")
     parser.add_argument_group(
         "settings",
@@ -30,9 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     inputs = [args.file, *filter(None, [args.trusted])]
-    check_output(args.output, inputs)
-    if args.output.exists() and not args.overwrite:
-        raise UserError(f"{args.output} exists, and may hold your corrections. Name another, or pass --overwrite.")
+    check_output(args.output, inputs, overwrite=args.overwrite, beside=[summary_path(args.output)])
     recipe = Recipe.from_files([args.file], trusted=inputs[1:], **given_task_fields(args))
     recipe = recipe.override(**given_settings(args) | {"output_dir": str(args.output.parent)})
     if recipe.peft_config is not None:
@@ -43,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
             args.file, recipe.model_name_or_path, trusted=args.trusted, task=Task(**recipe.tasks[0]), args=config
         )
     if config.process_index == 0:
-        found.save(args.output, inputs=inputs)
+        found.save(args.output, inputs=inputs, overwrite=args.overwrite)
         print(describe(found))
         print(f"Wrote {len(found.rows):,} rows to {args.output}, worst first, and {summary_path(args.output)}.")
         print(f"Correct {found.task.label!r} in the top rows, delete the rest, and pass the file to --trusted.")

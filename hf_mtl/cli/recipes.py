@@ -20,6 +20,7 @@ _TASK_FLAGS = {
     "masked_lm, causal_lm or seq2seq",
     "question": "for multiple_choice, the column that is appended to the text",
     "prefix": "for seq2seq, what to put before each source, such as 'translate English to German: '",
+    "prompt_format": "for causal_lm, `chat` to put prompts through the chat template, or `plain`",
 }
 
 

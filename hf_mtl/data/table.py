@@ -40,11 +40,6 @@ class TokenTable:
     def token_counts(self) -> np.ndarray:
         return self.sizes("input_ids")
 
-    def longest_sequences(self) -> np.ndarray:
-        return np.concatenate(
-            [np.maximum.reduceat(values, offsets[:-1]) for values, offsets in self._columns["lengths"]]
-        )
-
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         for values, offsets in (chunk for chunks in self._columns.values() for chunk in chunks):

@@ -1,5 +1,6 @@
 """Turn a dataset's texts and labels into a `TokenTable`, once."""
 
+import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,9 +13,12 @@ from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 
 from ..errors import UserError
-from ..places import rows_in, source_name
+from ..places import row_names, rows_in, select_rows, source_name
 from ..tasks import BLANK, BadCell, Task, input_columns, label_cells, words
-from ..tasks.sequence_kind import Example, SequenceKind, text_of
+from ..tasks.cells import is_blank
+from ..tasks.columns import column_cells, find_column
+from ..tasks.sequence_kind import Example, SequenceKind, cut_if, text_of, truncated
+from .omissions import Omissions
 from .table import TokenTable, target_column
 
 _BATCH_ROWS = 2048
@@ -23,6 +27,14 @@ _INPUTS = Example._fields[:4]
 
 # Plain columns of inputs spare a few texts the cost of building a `Dataset`.
 type Table = Dataset | Mapping[str, list[Any]]
+
+
+class NumberedRows(dict[str, list[Any]]):
+    """Some rows of a larger table, which messages call by their `numbers` there."""
+
+    def __init__(self, columns: Mapping[str, list[Any]], numbers: Sequence[int]) -> None:
+        super().__init__(columns)
+        self.numbers = numbers
 
 
 def input_key(task: Task) -> tuple[Any, ...]:
@@ -34,20 +46,33 @@ def input_key(task: Task) -> tuple[Any, ...]:
 
 
 def tokenize(
-    dataset: Table, tasks: Sequence[Task], tokenizer: PreTrainedTokenizerBase, *, with_labels: bool = True
+    dataset: Table,
+    tasks: Sequence[Task],
+    tokenizer: PreTrainedTokenizerBase,
+    *,
+    with_labels: bool = True,
+    omissions: Omissions | None = None,
 ) -> TokenTable:
-    """Tokenise the input that `tasks` share, and encode each task's labels."""
-    return TokenTable(list(token_batches(dataset, tasks, tokenizer, with_labels=with_labels)), tasks)
+    """Tokenise the input that `tasks` share, and encode each task's labels. Cut rows are counted in `omissions`."""
+    batches = token_batches(dataset, tasks, tokenizer, with_labels=with_labels, omissions=omissions)
+    return TokenTable(list(batches), tasks)
 
 
 def token_batches(
-    dataset: Table, tasks: Sequence[Task], tokenizer: PreTrainedTokenizerBase, *, with_labels: bool = True
+    dataset: Table,
+    tasks: Sequence[Task],
+    tokenizer: PreTrainedTokenizerBase,
+    *,
+    with_labels: bool = True,
+    omissions: Omissions | None = None,
 ) -> Iterator[pa.RecordBatch]:
     for start in range(0, row_count(dataset), _BATCH_ROWS):
         stop = start + _BATCH_ROWS
         cells = {task.name: label_cells(task, dataset, start, stop) for task in tasks if with_labels}
         with _naming_rows(tasks[0], dataset, start):
             rows = _examples(dataset, start, stop, tasks, tokenizer, cells.get(tasks[0].name))
+        if omissions is not None:
+            _count(omissions, rows, tasks)
         rows = [row if row.input_ids else _placeholder(tokenizer, row) for row in rows]
         lists = {name: _list_array([getattr(row, name) for row in rows]) for name in _INPUTS}
         first_tokens = lists["words"].values.to_numpy()
@@ -67,20 +92,54 @@ def token_batches(
         yield pa.record_batch(lists)
 
 
+def _count(omissions: Omissions, rows: list[Example], tasks: Sequence[Task]) -> None:
+    for row in (row for row in rows if row.omissions or len(row.lengths) > 1):
+        for task in tasks:
+            # A task that shares a tagger's tokens reads only the first window.
+            for omission in {*row.omissions, *cut_if(task.spec.reads == "rows" and len(row.lengths) > 1)}:
+                omissions.add(task, omission)
+
+
 def row_count(dataset: Table) -> int:
     return len(next(iter(dataset.values()), ())) if isinstance(dataset, Mapping) else len(dataset)
 
 
-def _as_dataset(dataset: Table) -> Dataset:
-    return Dataset.from_dict(dataset) if isinstance(dataset, Mapping) else dataset
+def column_names(dataset: Table) -> list[str]:
+    return list(dataset) if isinstance(dataset, Mapping) else dataset.column_names
+
+
+def take_rows(dataset: Table, rows: Sequence[int]) -> Table:
+    """Messages go on calling them by their first numbers."""
+    if len(rows) == row_count(dataset):
+        return dataset
+    if not isinstance(dataset, Mapping):
+        return select_rows(dataset, np.asarray(rows))
+    columns = {name: [cells[row] for row in rows] for name, cells in dataset.items()}
+    return NumberedRows(columns, [_number(dataset, row) for row in rows])
+
+
+def _number(dataset: Table, row: int) -> int:
+    return dataset.numbers[row] if isinstance(dataset, NumberedRows) else row
 
 
 def input_cells(task: Task, dataset: Table, start: int = 0, stop: int | None = None) -> list[list[Any]]:
+    return _cells(dataset, input_columns(task, column_names(dataset)), start, stop)
+
+
+def _cells(dataset: Table, names: Sequence[str], start: int, stop: int | None) -> list[list[Any]]:
     if isinstance(dataset, Mapping):
-        # Through Arrow, which refuses what a `Dataset` would, such as half a character.
-        return [pa.array(dataset[column][start:stop]).to_pylist() for column in input_columns(task, list(dataset))]
+        return [list(map(_python_value, dataset[name][start:stop])) for name in names]
     table = dataset.with_format("arrow")[start:stop]
-    return [table[column].to_pylist() for column in input_columns(task, dataset.column_names)]
+    return [column_cells(table[name]) for name in names]
+
+
+def _python_value(cell: Any) -> Any:
+    cell = cell.tolist() if isinstance(cell, np.ndarray) else list(cell) if isinstance(cell, tuple) else cell
+    try:
+        (cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False, default=str)).encode()
+    except UnicodeEncodeError:  # JSON can spell a lone surrogate, which no tokenizer takes
+        raise UserError(f"The text {cell!r:.80} holds half a character. Correct it in the input.") from None
+    return None if isinstance(cell, float) and is_blank(cell) else cell
 
 
 def _examples(
@@ -96,9 +155,12 @@ def _examples(
     if isinstance(task.spec, SequenceKind):
         if task.text == "input_ids":
             raise task.error(f"{task.spec.name} tokenises its own rows. Give it the texts.")
-        return task.spec.encode(task, tokenizer, input_cells(task, dataset, start, stop), cells)
+        found = {key: find_column(task, key, column_names(dataset)) for key in task.spec.optional_columns}
+        optional = {key: _cells(dataset, [name], start, stop)[0] for key, name in found.items() if name}
+        return task.spec.encode(task, tokenizer, input_cells(task, dataset, start, stop), cells, **optional)
     if task.text == "input_ids":
-        return _already_tokenized(_as_dataset(dataset).with_format("arrow")[start:stop], per_word)
+        names = [name for name in ("input_ids", "token_type_ids", "attention_mask") if name in column_names(dataset)]
+        return _already_tokenized(dict(zip(names, _cells(dataset, names, start, stop), strict=True)), per_word)
     return (_encode_words if per_word else _encode_texts)(
         tokenizer, input_cells(task, dataset, start, stop), task.max_length
     )
@@ -109,8 +171,10 @@ def _naming_rows(task: Task, dataset: Table, start: int) -> Iterator[None]:
     try:
         yield
     except BadCell as error:
-        dataset = _as_dataset(dataset)
-        place = f"{source_name(dataset, 'the data')}, {rows_in(dataset, [start + error.index])}"
+        if isinstance(dataset, Mapping):
+            place = f"the data, {row_names([_number(dataset, start + error.index)])}"
+        else:
+            place = f"{source_name(dataset, 'the data')}, {rows_in(dataset, [start + error.index])}"
         raise UserError(f"{place}: {task.error(f'{error}.')}") from None
 
 
@@ -129,10 +193,9 @@ def _placeholder(tokenizer: PreTrainedTokenizerBase, row: Example) -> Example:
     return Example([tokenizer.eos_token_id or tokenizer.pad_token_id], types, [1], row.words, row.targets)
 
 
-def _already_tokenized(table: pa.Table, per_word: bool) -> list[Example]:
-    names = [name for name in ("input_ids", "token_type_ids", "attention_mask") if name in table.column_names]
+def _already_tokenized(columns: dict[str, list[Any]], per_word: bool) -> list[Example]:
     rows = []
-    for row in table.select(names).to_pylist():
+    for row in (dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)):
         mask = row.get("attention_mask") or [1] * len(row["input_ids"])
         kept = [token for token, visible in enumerate(mask) if visible]
         ids, types = ([row[name][token] for token in kept] if name in row else [] for name in _INPUTS[:2])
@@ -143,9 +206,10 @@ def _already_tokenized(table: pa.Table, per_word: bool) -> list[Example]:
 
 def _encode_texts(tokenizer: PreTrainedTokenizerBase, cells: list[list[Any]], max_length: int) -> list[Example]:
     texts = [[_text(cell) for cell in column] for column in cells]
-    encoded = tokenizer(*texts, truncation=True, max_length=max_length, return_attention_mask=False)
+    encoded, cut = truncated(tokenizer, max_length, *texts)
     types = encoded.get("token_type_ids") or [[]] * len(texts[0])
-    return [Example(ids, kinds, [len(ids)], []) for ids, kinds in zip(encoded["input_ids"], types, strict=True)]
+    rows = zip(encoded["input_ids"], types, cut, strict=True)
+    return [Example(ids, kinds, [len(ids)], [], None, cut_if(is_cut)) for ids, kinds, is_cut in rows]
 
 
 def _encode_words(tokenizer: PreTrainedTokenizerBase, cells: list[list[Any]], max_length: int) -> list[Example]:
@@ -162,8 +226,8 @@ def _encode_words(tokenizer: PreTrainedTokenizerBase, cells: list[list[Any]], ma
     for encoding, ids, kinds, text, sentence in zip(
         encoded.encodings, encoded["input_ids"], types, texts, sentences, strict=True
     ):
-        own = [token for token, sequence in enumerate(encoding.sequence_ids) if sequence == 0]
-        begin, end = (own[0], own[-1] + 1) if own else (1, 1)
+        inside = [token for token, sequence in enumerate(encoding.sequence_ids) if sequence == 0]
+        begin, end = (inside[0], inside[-1] + 1) if inside else (1, 1)
         firsts = _first_tokens(text, sentence, encoding.offsets[begin:end], begin)
         row = Example(ids, kinds, [len(ids)], firsts)
         rows.append(row if len(ids) <= max_length else _windows(row, begin, end, max_length))
@@ -190,7 +254,7 @@ def _windows(row: Example, begin: int, end: int, max_length: int) -> Example:
     """Cut the tokens from `begin` to `end` into sequences, each between the tokens before and after them."""
     before, after = list(range(begin)), list(range(end, len(row.input_ids)))
     allowed = max(max_length - end, max_length // 2 - begin, 1)
-    if len(after) > allowed:  # a long second text gives way, but for its closing token
+    if is_cut := len(after) > allowed:  # a long second text gives way, but for its closing token
         after = after[: allowed - 1] + after[-1:]
     room = max(max_length - len(before) - len(after), 1)
     firsts = [token for token in row.words if token != _NO_TOKEN]
@@ -210,4 +274,4 @@ def _windows(row: Example, begin: int, end: int, max_length: int) -> Example:
     ids, types = (
         [values[token] for token in tokens] if values else [] for values in (row.input_ids, row.token_type_ids)
     )
-    return Example(ids, types, lengths, [moved[token] for token in row.words])
+    return Example(ids, types, lengths, [moved[token] for token in row.words], None, cut_if(is_cut))

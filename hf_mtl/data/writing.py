@@ -15,17 +15,21 @@ from .formulas import protect
 Batches = Iterable[dict[str, list[Any]]]
 
 
-def check_output(path: str | Path, inputs: Sequence[str | Path]) -> None:
-    """Refuse an output that `write_table` could not or must not write, before the work of filling it."""
+def check_output(
+    path: str | Path, inputs: Sequence[str | Path], *, overwrite: bool = False, beside: Sequence[Path] = ()
+) -> None:
+    """Refuse a table, or files `beside` it, that cannot or must not be written, before the work of filling them."""
     path = Path(path)
     if path.suffix.lower() not in (*SEPARATORS, *JSON_LINES):
         raise UserError(f"Cannot tell which format to write to {path}. End its name with .csv, .tsv or .jsonl.")
-    target = path.resolve()
-    if os.path.isdir(target):
-        raise UserError(f"{path} is a folder. Name a file to write.")
-    if os.path.exists(target) and any(os.path.exists(source) and target.samefile(source) for source in inputs):
-        raise UserError(f"Writing {path} would overwrite an input. Choose another output file.")
-    check_folder(target.parent)
+    for file in filter(os.path.exists, map(Path.resolve, (path, *beside))):
+        if file.is_dir():
+            raise UserError(f"{file} is a folder. Name a file to write.")
+        if any(os.path.exists(source) and file.samefile(source) for source in inputs):
+            raise UserError(f"Writing {file} would overwrite an input. Choose another output file.")
+        if not overwrite:
+            raise UserError(f"{file} exists. Name another output, or pass --overwrite (in Python, overwrite=True).")
+    check_folder(path.resolve().parent)
 
 
 def check_folder(folder: str | Path) -> None:
@@ -37,8 +41,11 @@ def check_folder(folder: str | Path) -> None:
 
 
 def write_table(path: str | Path, batches: Batches, *, inputs: Sequence[str | Path]) -> int:
-    """Write batches of columns, all with the same names, in the format that `path` ends with. Returns the row count."""
-    check_output(path, inputs)
+    """Write batches of columns, all with the same names, in the format that `path` ends with. Returns the row count.
+
+    It replaces a file that is there, so ask `check_output` first.
+    """
+    check_output(path, inputs, overwrite=True)
     separator = SEPARATORS.get(Path(path).suffix.lower())
     path = Path(path).resolve()
     path.parent.mkdir(parents=True, exist_ok=True)

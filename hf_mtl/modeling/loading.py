@@ -16,6 +16,7 @@ from ..run_folder import MANIFEST
 from ..tasks import Task, TaskKind
 from .adapters import add_adapter
 from .families import first_position
+from .generation import settle_generation
 from .heads import Head, backbone_of, stock_model
 from .model import MultiTaskModel
 
@@ -75,6 +76,7 @@ def assemble(
             assembled.head(task.name).requires_grad_(False)  # it is as pretrained as the backbone
     if bottleneck is not None:
         assembled.set_bottleneck(bottleneck)
+    settle_generation(assembled)
     return assembled
 
 

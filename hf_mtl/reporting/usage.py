@@ -4,13 +4,14 @@ import json
 from collections.abc import Sequence
 
 lazy from ..tasks import KINDS, Task
+lazy from ..tasks.chats import CHAT_COLUMNS
 lazy from ..tasks.columns import column_key
-lazy from ..tasks.infer_layout import CHAT_COLUMNS
 
 _TEXT, _PAIR = '"An example sentence."', '"Another one."'
 _CHOICES = f'["One choice.", {_PAIR}]'
 _CHAT = '[{"role": "user", "content": "Hello!"}]'
 _GENERATE = "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0], skip_special_tokens=True))"
+_REPLY = _GENERATE.replace("=20", "=20, tokenizer=tokenizer")  # a turn may end with a text that is no token
 _ANSWERS = {
     "multiple_choice": "print(model(**{name: ids[None] for name, ids in inputs.items()}).logits)",
     "question_answering": "output = model(**inputs)\n"
@@ -44,7 +45,7 @@ def _example(task: Task, mask: str = "pipe.model.tokenizer.mask_token") -> str:
     if task.spec.hides_tokens:
         return f'f"An example {{{mask}}}."'
     if task.spec.name == "causal_lm":
-        return f'{{"text": {_CHAT}}}' if column_key(task.text or "") in CHAT_COLUMNS else _TEXT
+        return _CHAT if task.prompt_format == "chat" or column_key(task.text or "") in CHAT_COLUMNS else _TEXT
     return f"({_TEXT}, {_PAIR})" if task.text_pair else _TEXT
 
 
@@ -75,6 +76,6 @@ def stock_snippet(task: Task, *, adapter: bool, tokenizer: bool) -> str:
         lines += [
             'tokenizer = AutoTokenizer.from_pretrained(".")',
             f"inputs = {_tokenized(task)}",
-            _ANSWERS.get(task.spec.name, "print(model(**inputs).logits)"),
+            _REPLY if task.prompt_format == "chat" else _ANSWERS.get(task.spec.name, "print(model(**inputs).logits)"),
         ]
     return "\n".join(lines)

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 lazy from datasets import Dataset
 
+from .chats import CHAT_COLUMNS
 from .columns import column_key
 from .infer_columns import infer_label, infer_text, is_prose
 from .sequence_kind import SequenceKind
 from .task import Task
 
-CHAT_COLUMNS = ("messages", "conversation")
 _CHOICES = ("choices", "options", "endings")
 _PROMPTS: dict[str, tuple[str, ...]] = {"prompt": ("completion", "response"), "instruction": ("output", "response")}
 _SOURCES = {"source": ("target",), "src": ("tgt",), "document": ("summary",), "article": ("highlights", "summary")}

@@ -5,7 +5,7 @@ from typing import Any
 from transformers import AutoModelForMaskedLM
 
 from .language import LanguageKind
-from .sequence_kind import Example, text_of
+from .sequence_kind import Example, cut_if, text_of, truncated
 lazy from .task import Task
 
 
@@ -26,12 +26,12 @@ class MaskedLM(LanguageKind):
         if tokenizer.mask_token_id is None:
             raise task.error("the tokenizer has no mask token. Choose a backbone that was trained on masked text.")
         texts = [" ".join(cell) if isinstance(cell, list) else text_of(cell) for cell in inputs[0]]
-        encoded = tokenizer(texts, truncation=True, max_length=task.max_length)
+        encoded, cut = truncated(tokenizer, task.max_length, texts)
         special, mask, examples = set(tokenizer.all_special_ids), tokenizer.mask_token_id, []
-        for ids in encoded["input_ids"]:
+        for ids, is_cut in zip(encoded["input_ids"], cut, strict=True):
             units = [
                 place for place, token in enumerate(ids) if (token == mask if cells is None else token not in special)
             ]
             types = [0] * len(ids) if "token_type_ids" in encoded else []
-            examples.append(Example(ids, types, [len(ids)], units, [ids[place] for place in units]))
+            examples.append(Example(ids, types, [len(ids)], units, [ids[place] for place in units], cut_if(is_cut)))
         return examples

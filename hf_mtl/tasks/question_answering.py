@@ -12,7 +12,7 @@ from transformers import AutoModelForQuestionAnswering
 
 from .base import ABSENT, BLANK, BadCell
 from .cells import as_nested
-from .sequence_kind import Example, SequenceKind, text_of
+from .sequence_kind import Example, SequenceKind, cut_if, text_of
 lazy from .task import Task
 lazy from .text_metrics import AnswerScores, compute
 
@@ -24,6 +24,7 @@ class _Window(NamedTuple):
     token_type_ids: list[int]
     first: int  # the place of its first token of the context
     offsets: list[tuple[int, int]]  # of its tokens of the context
+    cuts_question: bool
 
 
 class QuestionAnswering(SequenceKind):
@@ -57,7 +58,8 @@ class QuestionAnswering(SequenceKind):
                 targets = [_answer_tokens(window, span) for window in windows]
             ids = list(chain(*(window.input_ids for window in windows)))
             types = list(chain(*(window.token_type_ids for window in windows)))
-            examples.append(Example(ids, types, lengths, np.cumsum([0, *lengths[:-1]]).tolist(), targets))
+            firsts = np.cumsum([0, *lengths[:-1]]).tolist()
+            examples.append(Example(ids, types, lengths, firsts, targets, cut_if(windows[0].cuts_question)))
         return examples
 
     def unit_weights(self, task: Task, targets: Tensor) -> Tensor:
@@ -125,8 +127,8 @@ def _windows(task: Task, tokenizer: Any, inputs: list[list[Any]]) -> list[list[_
         for start in range(begin, max(end - overlap, begin + 1), room - overlap):
             stop = min(start + room, end)
             tokens = [*before, *range(start, stop), *after]
-            own = ([values[token] for token in tokens] if values else [] for values in (ids, types))
-            rows[-1].append(_Window(next(own), next(own), len(before), offsets[start:stop]))
+            kept_ids, kept_types = ([values[token] for token in tokens] if values else [] for values in (ids, types))
+            rows[-1].append(_Window(kept_ids, kept_types, len(before), offsets[start:stop], len(before) < begin))
     return rows
 
 

@@ -24,6 +24,8 @@ def resolve_task(task: Task, dataset: Dataset) -> Task:
 
 def resolve_labels(task: Task, dataset: Dataset) -> Task:
     """The second half of `resolve_task`, for a task that `infer_task` returned."""
+    if task.prompt_format and task.spec.name != "causal_lm":
+        raise task.error("`prompt_format` is for causal_lm. Set `kind`, or leave it out.")
     column = LabelColumn(dataset, str(task.label))
     if column.is_whole:
         refuse_stray_rows(task, dataset)

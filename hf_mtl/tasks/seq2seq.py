@@ -6,7 +6,7 @@ from transformers import AutoModelForSeq2SeqLM
 
 from .base import BLANK
 from .language import LanguageKind
-from .sequence_kind import Example, text_of
+from .sequence_kind import Example, cut_if, text_of, truncated
 lazy from .task import Task
 
 
@@ -22,22 +22,23 @@ class Seq2Seq(LanguageKind):
         return task.metric is None or super().generates(task)
 
     def encode(self, task: Task, tokenizer: Any, inputs: list[list[Any]], cells: list[Any] | None) -> list[Example]:
-        limit = {"truncation": True, "max_length": task.max_length}
         texts = [
             [task.prefix + text_of(cell) for cell in inputs[0]],
             *(list(map(text_of, pair)) for pair in inputs[1:]),
         ]
-        sources = tokenizer(*texts, **limit)["input_ids"]
+        encoded, cut = truncated(tokenizer, task.max_length, *texts)
+        sources = encoded["input_ids"]
         if cells is None:
-            return [Example(ids, [], [len(ids)], []) for ids in sources]
-        targets = tokenizer(text_target=list(map(text_of, cells)), **limit)["input_ids"]
+            return [Example(ids, [], [len(ids)], [], None, cut_if(cut[row])) for row, ids in enumerate(sources)]
+        targets, cut_targets = truncated(tokenizer, task.max_length, text_target=list(map(text_of, cells)))
         return [
             Example(
                 source + target,
                 [],
                 [len(source), len(target)],
                 list(range(len(source), len(source + target))),
-                [BLANK] * len(target) if cell is None else target,
+                [BLANK] * len(target) if cells[row] is None else target,
+                cut_if(cut[row] or cut_targets[row]),
             )
-            for source, target, cell in zip(sources, targets, cells, strict=True)
+            for row, (source, target) in enumerate(zip(sources, targets["input_ids"], strict=True))
         ]

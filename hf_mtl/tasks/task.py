@@ -34,6 +34,7 @@ _SETTINGS: dict[str, tuple[Any, str]] = {
     "max_length": (_Count | None, "a whole number above 0"),
     "question": (str | None, "a column name"),
     "prefix": (str, "a text"),
+    "prompt_format": (Literal["chat", "plain"] | None, "'chat' or 'plain'"),
     "covariance_alignment": (bool, "true or false"),
     "clean_validation": (bool, "true or false"),
     "label_format": (Literal["names", "indices", "multi_hot"] | None, "'names', 'indices' or 'multi_hot'"),
@@ -64,6 +65,8 @@ class Task:
         question: A column that multiple choice appends to `text`.
         prefix: What seq2seq puts before each source, such as `"translate English to German: "`.
         covariance_alignment: Learn a square map of the token embeddings for this task alone.
+        prompt_format: Whether causal_lm takes a text as a user's turn in the chat template (`"chat"`), or as it is
+            (`"plain"`).
     """
 
     name: str
@@ -84,6 +87,7 @@ class Task:
     question: str | None = None
     prefix: str = ""
     covariance_alignment: bool = False
+    prompt_format: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not _NAME.fullmatch(self.name) or _LOG_PREFIX.match(self.name):
@@ -142,6 +146,8 @@ class Task:
         kind = data.get("kind")
         if kind is not None and kind not in KINDS and kind not in custom:
             raise UserError(f"Task {data['name']!r} has the custom kind {kind!r}. Pass its object in `kinds=[...]`.")
+        if kind == "causal_lm":
+            data = {"prompt_format": "plain", **data}  # up to 0.2.0, no text went through the template
         return cls(**{**data, "kind": custom.get(str(kind), kind)})
 
 

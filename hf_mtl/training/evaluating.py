@@ -43,9 +43,9 @@ class EvaluatingTrainer(PublishingTrainer, Seq2SeqTrainer):
             if args.metric_for_best_model.removeprefix("eval_") not in names:
                 raise unknown("metric_for_best_model", args.metric_for_best_model, names)
 
-    def _evaluation_set(self, dataset: Any, what: str, *, scored: bool = True) -> EvaluationSet:
+    def _evaluation_set(self, dataset: Any, what: str, *, scored: bool = True, quiet: bool = False) -> EvaluationSet:
         datasets = task_data.datasets_by_task(what, dataset, self.tasks)
-        return EvaluationSet(self._tokenizer, self.tasks, datasets, scored=scored)
+        return EvaluationSet(self._tokenizer, self.tasks, datasets, scored=scored, quiet=quiet)
 
     def evaluate(
         self,
@@ -126,8 +126,12 @@ class EvaluatingTrainer(PublishingTrainer, Seq2SeqTrainer):
             logits, labels, _ = super().predict(withheld, metric_key_prefix="holdout")
             return lambda rows: self.compute_metrics(EvalPrediction(logits[rows], labels[rows]))  # type: ignore[misc,index]
 
+        self._evaluation_set({name: withheld}, "trusted_dataset")  # reports cut rows once, not for every resample
+
         def scores(rows: Any) -> dict[str, float]:
-            _, found = self._score(self._evaluation_set({name: withheld.select(rows)}, "trusted_dataset"), "")
+            _, found = self._score(
+                self._evaluation_set({name: withheld.select(rows)}, "trusted_dataset", quiet=True), ""
+            )
             return {key[1:]: value for key, value in found.items() if key.startswith(f"_{name}_")}
 
         return scores

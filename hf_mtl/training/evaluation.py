@@ -44,9 +44,15 @@ class EvaluationSet:
     """One split of some of the tasks, checked and tokenised once."""
 
     def __init__(
-        self, tokenizer: Tokenizer, tasks: Sequence[Task], datasets: Mapping[str, Dataset], *, scored: bool = True
+        self,
+        tokenizer: Tokenizer,
+        tasks: Sequence[Task],
+        datasets: Mapping[str, Dataset],
+        *,
+        scored: bool = True,
+        quiet: bool = False,
     ) -> None:
-        """Unless `scored`, a task's data may lack its label column."""
+        """Unless `scored`, a task's data may lack its label column. If `quiet`, cut rows are not reported."""
         self.datasets = datasets
         self.tasks = [task for task in tasks if task.name in datasets]
         self.labelled = [t for t in self.tasks if scored or label_column(t, datasets[t.name].column_names)]
@@ -55,7 +61,7 @@ class EvaluationSet:
         self._groups = sharing_input(self.tasks, datasets)
         self.tables: dict[str, TokenTable] = {}
         for group in self._groups:
-            table = tokenizer(datasets[group[0].name], group)
+            table = tokenizer(datasets[group[0].name], group, None if quiet else "evaluation")
             self.tables.update({task.name: table for task in group})
 
     @property

@@ -44,6 +44,8 @@ def declared_tasks(
 def _continued(task: Task, saved: Task) -> Task:
     unset = [field.name for field in dataclasses.fields(task) if getattr(task, field.name) is None]
     unset += [name for name in ("prefix", "covariance_alignment") if not getattr(task, name)]
+    if saved.label == saved.text:  # it learned no prompts, so the new data decides
+        unset = [name for name in unset if name != "prompt_format"]
     task = dataclasses.replace(task, **{name: getattr(saved, name) for name in unset})
     for name in ("kind",) if saved.kind == "regression" else _FIXED_BY_TRAINING:
         if task.to_json()[name] != saved.to_json()[name]:

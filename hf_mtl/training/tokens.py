@@ -10,10 +10,12 @@ import pyarrow as pa
 from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 
+from ..data.omissions import Omissions
 from ..data.table import TokenTable
 from ..data.tokenizing import token_batches, tokenize
 from ..errors import UserError
 from ..gradients.team import Team
+from ..places import source_name
 from ..tasks import Task
 
 
@@ -26,9 +28,18 @@ class Tokenizer:
         self._writer = team.rank - local_rank  # the first rank on this machine
         self._folder = folder
 
-    def __call__(self, dataset: Dataset, tasks: Sequence[Task]) -> TokenTable:
+    def __call__(self, dataset: Dataset, tasks: Sequence[Task], split: str | None = "training") -> TokenTable:
+        """Rows that are cut are reported as rows of the `split`, if one is named."""
+        omissions = Omissions()
+        table = self._table(dataset, tasks, omissions)
+        if split and self._team.rank == 0:
+            source = source_name(dataset, "")
+            omissions.report(len(dataset), f"{split} rows" + f" from {source}" * bool(source))
+        return table
+
+    def _table(self, dataset: Dataset, tasks: Sequence[Task], omissions: Omissions) -> TokenTable:
         if self._team.size == 1 and not dataset.cache_files:
-            return tokenize(dataset, tasks, self.tokenizer)
+            return tokenize(dataset, tasks, self.tokenizer, omissions=omissions)
         path, problem = None, None
         try:
             if self._team.rank == self._writer:
@@ -36,7 +47,7 @@ class Tokenizer:
                 handle, path = tempfile.mkstemp(".arrow", "_tokens", self._folder)
                 os.close(handle)
                 try:
-                    self._write(path, dataset, tasks)
+                    self._write(path, dataset, tasks, omissions)
                 except UserError as error:  # the other ranks are waiting, and must stop too
                     problem = error
             written, problem = self._team.gather((path, problem))[self._writer]
@@ -51,8 +62,8 @@ class Tokenizer:
                 with suppress(PermissionError):
                     os.unlink(path)
 
-    def _write(self, path: str, dataset: Dataset, tasks: Sequence[Task]) -> None:
-        batches = token_batches(dataset, tasks, self.tokenizer)
+    def _write(self, path: str, dataset: Dataset, tasks: Sequence[Task], omissions: Omissions) -> None:
+        batches = token_batches(dataset, tasks, self.tokenizer, omissions=omissions)
         first = next(batches)
         with pa.ipc.new_stream(path, first.schema) as writer:
             for batch in chain([first], batches):

@@ -104,6 +104,6 @@ def test_the_edited_output_goes_back_in_as_trusted_rows(tmp_path, tiny_bert, cap
         writer.writerows({**row, name: row["suggested_label"]} for row in suspects[:6])
     assert main(["train", str(data), "--trusted", str(checked), "--output_dir", str(tmp_path / "run"), *flags]) == 0
     assert main([*command, "--trusted", str(checked)]) == 2
-    assert "may hold your corrections" in capsys.readouterr().err
+    assert "--overwrite" in capsys.readouterr().err
     assert main([*command, "--trusted", str(checked), "--overwrite"]) == 0
     assert json.loads((tmp_path / "suspects.csv.summary.json").read_text())["trusted_rows"] == 6

@@ -36,7 +36,7 @@ def test_each_row_keeps_its_own_keys_their_order_and_their_types(write, form):
     for cells in (
         list(dataset["messages"]),
         select_rows(dataset, np.arange(5))[:]["messages"],
-        label_cells(task, dataset),
+        list(map(as_nested, label_cells(task, dataset))),
         list(map(as_nested, input_cells(task, dataset)[0])),
     ):
         assert json.dumps(cells) == json.dumps(CHATS)
