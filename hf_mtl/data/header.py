@@ -27,7 +27,7 @@ def refuse_data_as_names(names: Sequence[str], rows: Sequence[Sequence[str]], wh
     for place, name in enumerate(names):
         cells = [cell for row in rows if place < len(row) and (cell := row[place].strip())]
         if name and cells:
-            recurs = len(names) > 1 and name.casefold() in map(str.casefold, cells) and not reads_as_prose(cells)
+            recurs = len(names) > 1 and _pattern(name) in map(_pattern, cells) and not reads_as_prose(cells)
             if not recurs and _stands_out(name, cells):
                 return
             if recurs or _is_sentence(name) or _NUMBER.fullmatch(name) or name[0] == cells[0][0] == "[":
@@ -37,6 +37,11 @@ def refuse_data_as_names(names: Sequence[str], rows: Sequence[Sequence[str]], wh
             f"{where}: this is data, not a header: {alike!r:.60} is like the cells below it. {remedy} "
             "If these are the column names, give one of them a usual name, such as `text` or `label`."
         )
+
+
+def _pattern(text: str) -> str:
+    """The same for all of a column's ids or dates."""
+    return re.sub(r"\d+", "0", text[:200].casefold())
 
 
 def _is_sentence(text: str) -> bool:

@@ -103,7 +103,7 @@ def _minus_one_is_a_class(task: Task, column: LabelColumn, others: set[str]) -> 
     values = [value for value in map(number, others) if value is not None]
     if others == {"1"} or any(value < 0 for value in values):
         return True
-    if len(values) > 1 and len(values) == len(others):  # a scale, or SNLI's "no label"
+    if values and len(values) == len(others):  # a scale, or SNLI's "no label"
         listing = ", ".join([f"{value:g}" for value in sorted(values)[:10]] + ["…"] * (len(values) > 10))
         remedy = f"Set `labels: [-1, {listing}]` if it is a class, or `labels: [{listing}]` to leave these rows out."
         raise _doubt(task, column, ["-1"], f'may be a class or mean "no label". {remedy}')

@@ -10,14 +10,17 @@ from .cells import label_key, number
 
 # What spreadsheets, databases, programs and labelling rules write for "nothing".
 _MARKS = re.compile(
-    r"#(n/?[abdv]|[^\W\d][\w/]*[!?])|[<(\[]?(null|nan|n/a|n\.a\.?|undefined|abstain(ed)?|unlabell?ed|tbd|todo|-9{2,})"
-    r"[>)\]]?|\\n|err:\d+|[<(\[](na|none|blank|empty|missing)[>)\]]"
+    r"#(n/?[abdv]|[^\W\d][\w/]*[!?])|[<(\[]?(null|nan|n/a|n\.a\.?|undefined|abstain(ed)?|tbd|todo|-9{2,}|"
+    r"(un|not[ _]?)labell?ed|no[ _]?label|not[ _]available)[>)\]]?|"
+    r"\\n|err:\d+|[<(\[](na|none|blank|empty|missing)[>)\]]"
 )
 # These are also ordinary classes, and count only if they are not written like the others.
-_WORDS = re.compile(r"none|nil|unknown|missing|blank|empty|skip(ped)?|unsure|unclear|undecided|error")
+_WORDS = re.compile(
+    r"none|nil|unknown|missing|blank|empty|skip(ped)?|unsure|unclear|undecided|error|to do|not[ _](sure|applicable)"
+)
 _REGIONS = {"eu", "emea", "apac", "latam", "mea", "anz", "sa", "asia", "europe"}
-_CODE = re.compile(r"-?(?:9[9.]+[78]?|8{2,}|7{2,}|3276[78]|65535|214748364[78])|-9|-10*")
-_CONTACT = re.compile(r"\w@\w|://|\d(?:[ ()+-]{0,2}\d){6}")
+_CODE = re.compile(r"-?(?:9[9.]+[78]?|9[78]|8{2,}|7{2,}|3276[78]|65535|214748364[78])|-[789]|-10*")
+_CONTACT = re.compile(r"\w@\w|://|www\.|\d(?:[ ()+-]{0,2}\d){6}")
 _RARE = 5
 
 
@@ -29,6 +32,8 @@ def placeholders(names: Collection[str], *, per_word: bool = False) -> list[str]
         return sorted(found)
     doubtful = {name for name, key in keys.items() if key in ("na", "ignore") or _WORDS.fullmatch(key)}
     doubtful |= {name for name, key in keys.items() if re.fullmatch(r"[-–—_?.…/]+", key)}
+    if any(number(name) is not None for name in names):
+        found |= {name for name, key in keys.items() if key.lstrip("+-") in ("inf", "infinity")}
     others = [name for name in names if name not in found and name not in doubtful]
     found |= {name for name in doubtful if not _fits_in(name, others)}
     values = {name: value for name in others if (value := number(name)) is not None and value != -1}
@@ -44,7 +49,7 @@ def _fits_in(name: str, others: list[str]) -> bool:
         return bool(keys & _REGIONS) or all(len(other) == 2 and other.isalpha() for other in keys)
     if key == "ignore":  # Prodigy's third answer
         return not keys <= {"accept", "reject"}
-    if not key.isalpha():  # a scale of signs, or punctuation to restore
+    if not key[0].isalpha():  # a scale of signs, or punctuation to restore
         return bool(keys & {",", "!"}) or (key[0] in "-–—" and "+" in keys)
     return _case(name) in map(_case, others)
 
@@ -74,6 +79,6 @@ def notes(counts: Mapping[str, int]) -> list[str]:
     rare = {name for name, count in counts.items() if count == 1 or count < min(_RARE, most / 3)}
     common = [name for name in counts if name not in rare]
     lengths = list(map(word_count, common)) or [0]
-    longest = max(3, 1.5 * max(lengths), 2 * median(lengths))
+    longest = max(2, 1.5 * max(lengths), 2 * median(lengths))
     usual_contact = any(map(_CONTACT.search, common))
     return sorted(name for name in rare if word_count(name) > longest or (_CONTACT.search(name) and not usual_contact))

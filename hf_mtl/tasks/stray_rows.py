@@ -1,23 +1,25 @@
 """Refuse rows that are no examples: a table's totals, and suggestions that an annotator turned down."""
 
 import math
+import re
 from collections import Counter
 
 import pyarrow as pa
 import pyarrow.compute as pc
 lazy from datasets import Dataset
 
-from ..prose import word_count
 from .cells import label_key, number
 from .columns import column_key, find_column, require_column
 from .infer_columns import holds_text
 from .scan import LabelColumn
 from .task import Task
 
-_SUMMARY = (
-    r"^\W*((grand|overall|sub)[ -]?)?(total(s|e|t)?|sum(me|ma)?|somme|gesamt(summe)?|totaal|average|avg|mean|median|"
-    r"count|moyenne|mittelwert|durchschnitt|promedio|итого|合计|合計|总计|平均)( (score|rating)s?)?[^\pL\pN]*$"
+_SUMMARY_WORD = (
+    "total(s|e|t)?|sum(me|ma)?|somme|gesamt(summe)?|totaal|average|avg|mean|median|count|moyenne|mittelwert|"
+    "durchschnitt|promedio|итого|合计|合計|总计|平均"
 )
+_SUMMARY = rf"^\W*((grand|overall|sub)[ -]?)?({_SUMMARY_WORD})( (score|rating)s?)?[^\pL\pN]*$"
+_FEWEST_SUMMED = 5
 _LAST_ROWS = 3
 
 
@@ -51,29 +53,47 @@ def _totals(task: Task, dataset: Dataset, column: LabelColumn) -> list[int]:
     if text is None or column.class_names or pa.types.is_nested(column.type) or not holds_text(dataset, text):
         return []
     texts = column.sibling(text)
-    named = {} if pa.types.is_nested(texts.type) else _numbers(column, _summary_rows(texts))
-    last = _numbers(column, list(range(len(dataset))[-_LAST_ROWS:]))
-    if not named and not last:
+    last = range(len(dataset))[-_LAST_ROWS:]
+    named = set() if pa.types.is_nested(texts.type) else set(_summary_rows(texts))
+    rows = sorted({*named, *last})
+    tail = column.cells(rows[0], len(dataset)) if rows else []
+    cells = {row: cell for row in rows if (cell := tail[row - rows[0]]) is not None}
+    values = {row: value for row, cell in cells.items() if (value := number(cell)) is not None}
+    if not values and named.isdisjoint(last):
         return []
-    others: Counter[float] = Counter()
+    names: Counter[str] = Counter()
+    numbers: Counter[float] = Counter()
     for cell, count in column.distinct():
         if (value := number(cell)) is not None:
-            others[value] += count
-    others -= Counter(named.values())
-    low, high = min(others, default=math.inf), max(others, default=-math.inf)
-    total = sum(value * count for value, count in others.items())
+            numbers[value] += count
+        elif not named.isdisjoint(last):
+            names[label_key(cell)] += count
+    numbers -= Counter(value for row, value in values.items() if row in named)
+    low, high = min(numbers, default=math.inf), max(numbers, default=-math.inf)
 
-    def is_total(row: int, value: float) -> bool:
+    def is_total(row: int) -> bool:
+        if row not in values:  # such as "Total", "16 rows"
+            return row in named and row in last and names[label_key(cells[row])] == 1
+        if row not in last:
+            return not low <= values[row] <= high
+        value = values[row]
+        above = numbers - Counter(values[below] for below in last if below >= row and below in values.keys() - named)
+        total = math.fsum(other * count for other, count in above.items())
+        is_mean = bool(above) and math.isclose(value, total / above.total(), abs_tol=0.005001)
         if row in named:
-            is_mean = bool(others) and math.isclose(value, total / others.total(), abs_tol=0.005)
-            return not low <= value <= high or (row in last and (value not in others or is_mean))
-        # In any language: a last row that is briefly named, and is the sum of five or more others.
-        summed = others.total() - others[0] - 1
-        is_sum = summed >= 5 and others[value] == 1 and math.isclose(2 * value, total, rel_tol=1e-4)
-        return is_sum and value in (low, high) and word_count(str(texts.cells(row, row + 1)[0] or "")) <= 4
+            return value not in above or is_mean
+        if value in above or above.total() - above[0] < _FEWEST_SUMMED:
+            return False
+        # A sum gives itself away in any language. A mean is an ordinary score, so its text must hint at it too.
+        if math.isclose(value, total, rel_tol=1e-4) and not min(above) <= value <= max(above):
+            return True
+        words = str(texts.cells(row, row + 1)[0] or "").split()
+        return is_mean and (
+            not words or any(re.fullmatch(rf"\W*({_SUMMARY_WORD})\W*", word.casefold()) for word in words)
+        )
 
-    listed = set(map(number, task.labels or ()))
-    return sorted(row for row, value in (named | last).items() if value not in listed and is_total(row, value))
+    listed = set(map(label_key, task.labels or ()))
+    return [row for row, cell in cells.items() if label_key(cell) not in listed and is_total(row)]
 
 
 def _summary_rows(texts: LabelColumn) -> list[int]:
@@ -83,8 +103,3 @@ def _summary_rows(texts: LabelColumn) -> list[int]:
         rows += [start + row for row in pc.indices_nonzero(matches).to_pylist()]
         start += len(batch)
     return rows
-
-
-def _numbers(column: LabelColumn, rows: list[int]) -> dict[int, float]:
-    cells = column.cells(rows[0], rows[-1] + 1) if rows else []
-    return {row: value for row in rows if (value := number(cells[row - rows[0]])) is not None}

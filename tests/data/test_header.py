@@ -32,6 +32,7 @@ def read(tmp_path):
         "Apa kabar,id\nHello there,en\nTerima kasih,id\n",
         "Lid cracked,rare\n" + CLASSES * 20 + "Jug cracked,rare\n",
         "\n".join(TEXTS),
+        "".join(f"review_{n},{row}\n" for n, row in enumerate(CLASSES.splitlines())),
     ],
 )
 def test_a_first_row_of_data_is_refused(read, text):

@@ -48,11 +48,18 @@ MARKS = [
     "ABSTAIN",
     "-999",
     "(blank)",
+    "no label",
 ]
-NOTES = ["call Ann Example on 555 0100 about her bill", "ann@example.com", "555-0100", "请给安打电话问一下账单"]
+NOTES = [
+    "call Ann Example on 555 0100 about her bill",
+    "ann@example.com",
+    "555-0100",
+    "ask Bob tomorrow",
+    "请给安打电话问一下账单",
+]
 
 
-@pytest.mark.parametrize("odd", [*MARKS, "NA", "None", "UNKNOWN", *NOTES])
+@pytest.mark.parametrize("odd", [*MARKS, "NA", "None", "UNKNOWN", "Not sure", *NOTES])
 def test_a_doubtful_class_needs_listing(table, odd):
     data = table(QUEUES, ("hello", odd))
     with pytest.raises(UserError, match=r"line 14\).*`labels`") as error:
@@ -91,6 +98,11 @@ def test_punctuation_is_a_part_of_speech_but_no_entity_tag():
         resolve_task(Task("t"), tagged("O", "B-x", "I-x", "-", "O"))
 
 
+def test_infinity_is_no_class_among_numbers(table):
+    with pytest.raises(UserError, match="'inf' may mean"):
+        resolve_task(Task("t"), table(STARS, ("hello", "inf")))
+
+
 def test_minus_one_beside_a_scale(table):
     data = table([-1, 0, 1, 2] * 3)
     with pytest.raises(UserError, match=r"lines 2, 6, 10\): '-1'.*`labels: \[-1, 0, 1, 2\]`"):
@@ -102,7 +114,7 @@ def test_minus_one_beside_a_scale(table):
 
 
 @pytest.mark.parametrize(("scale", "kind"), [(SCORES, "regression"), (STARS, "classification")])
-@pytest.mark.parametrize("code", [-999, -9, -1, 99, 9999])
+@pytest.mark.parametrize("code", [-999, -9, -7, -1, 98, 99, 9999])
 def test_a_code_off_the_scale_needs_listing(table, scale, kind, code):
     data = table(scale, ("not tried", code))
     with pytest.raises(UserError, match=rf"line 14\): '?{code}'? may"):
@@ -128,6 +140,11 @@ def test_ordinary_scores_are_accepted(table, scores):
         (SCORES, [("", 35.5)]),
         (SCORES, [("Average:", 2.96)]),
         (SCORES, [("Subtotal", 35.5), *[("a fine kettle", 4)] * 5]),
+        (SCORES, [("Total of all the scores above", 35.5)]),
+        (SCORES, [("All", 35.5), ("Per review", 2.96)]),
+        (SCORES, [("Average of all reviews", 2.96)]),
+        (SCORES, [("", 2.9583)]),
+        (QUEUES, [("Total", "12 rows")]),
         (STARS, [("TOTAL", 36)]),
         (STARS, [("Mean", 3)]),
         (QUEUES, [("Total", 12)]),
@@ -140,6 +157,7 @@ def test_a_total_is_refused(table, labels, rows):
 
 def test_rows_that_only_sound_like_totals(table):
     assert resolve_task(Task("t"), table(SCORES, ("Average", 2.5))).kind == "regression"
+    assert resolve_task(Task("t"), table(SCORES, ("a fair kettle", 2.96))).kind == "regression"
     assert resolve_task(Task("t"), table(QUEUES, ("total", "billing"))).labels == QUEUES[:3]
     assert resolve_task(Task("t", kind="regression", labels=[35.5]), table(SCORES, ("Total", 35.5)))
 
