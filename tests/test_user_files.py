@@ -75,6 +75,27 @@ def test_texts_and_labels_that_look_like_nothing_or_numbers(train, predict):
     assert [(row["text"], row["t_prediction"]) for row in predict("t.csv")] == list(zip(cells, cells, strict=True))
 
 
+def test_listed_scores_are_learned_by_a_head_with_one_output(train, program):
+    write_csv("t.csv", text=TEXTS[:8], score=[1, 2.5, 3, 4.5, 5, 2, -9, -99])
+    train("t.csv", status=2)
+    Path("r.yaml").write_text("tasks: [{name: t, train: t.csv, kind: regression, labels: [-9, -99]}]")
+    train("r.yaml")
+    program("evaluate", "out", "t.csv")
+    program("export", "out", "--output", "exported")
+    assert transformers.AutoConfig.from_pretrained("exported/t").num_labels == 1
+    assert "-99" not in Path("out/README.md").read_text()
+
+
+@pytest.mark.parametrize("first_row", [True, False])
+def test_a_private_row_never_names_a_column_or_a_class(train, first_row):
+    rows = [f"{text},{mood}" for text, mood in zip(TEXTS, MOODS, strict=True)]
+    note = "ring Bea Sample on 555 0199 about her order"
+    lines = [f"{note},{MOODS[0]}", *rows] if first_row else ["text,label", *rows, f"hello,{note}"]
+    Path("t.csv").write_text("\n".join(lines))
+    train("t.csv", status=2)
+    assert not [path for path in Path("out").rglob("*") if path.is_file() and b"Bea" in path.read_bytes()]
+
+
 def test_an_unquoted_tsv_with_unmatched_quotes(train, predict):
     firsts = ['"The cat runs', 'a 5" dog', 'he said "good"', 'the end"', '"whole"', "plain"]
     rows = [[first, firsts[row - 1], str(row % 2)] for row, first in enumerate(firsts)]

@@ -199,9 +199,9 @@ def _disputes(
 ) -> Iterator[tuple[str | None, str | None, float]]:
     """Each doubted unit's given label, its likeliest other one, and its weight. None stands for an absent label."""
     doubted = labelled & (verdict.wrong > 0)
-    if not task.labels:
+    if not task.output_names:
         return
-    given, logits, names = labels.noisy[doubted], verdict.logits[doubted], task.labels
+    given, logits, names = labels.noisy[doubted], verdict.logits[doubted], task.output_names
     if labels.classes:
         others = logits.scatter(1, given[:, None], -math.inf).argmax(1)
         for own, other, weight in zip(given.tolist(), others.tolist(), verdict.wrong[doubted].tolist(), strict=True):

@@ -150,7 +150,7 @@ def _inputs(task: Task) -> str:
 
 
 def _labels(task: Task) -> str:
-    labels = task.labels or []
+    labels = task.output_names
     more = f" and {len(labels) - _LABELS_SHOWN:,} more" * (len(labels) > _LABELS_SHOWN)
     return ", ".join(labels[:_LABELS_SHOWN]) + more
 

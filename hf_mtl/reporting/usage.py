@@ -67,7 +67,7 @@ def stock_snippet(task: Task, *, adapter: bool, tokenizer: bool) -> str:
     auto = task.spec.auto_model.__name__
     if adapter:  # it is saved without a config, which would give the size of the head
         auto = auto.replace("AutoModel", "AutoPeftModel")
-        size = f", num_labels={len(task.labels or [0])}" * auto.endswith("Classification")
+        size = f", num_labels={len(task.output_names) or 1}" * auto.endswith("Classification")
         lines = [f"from peft import {auto}", "", f'model = {auto}.from_pretrained("."{size})']
     else:
         lines = [f"from transformers import {auto}", "", f'model = {auto}.from_pretrained(".")']

@@ -103,7 +103,7 @@ def describe(task: Task) -> str:
     """One line for the log about a resolved task."""
     inputs = " + ".join(filter(None, (task.text, task.question, task.text_pair)))
     line = f"{task.name}: {task.spec.name}, {task.role}, {inputs} -> {task.label}"
-    if task.labels and task.spec.name != "regression":
-        shown = task.labels[:6] + ["..."] * (len(task.labels) > 6)
-        line += f", {len(task.labels)} labels ({', '.join(shown)})"
+    if labels := task.output_names:
+        shown = labels[:6] + ["..."] * (len(labels) > 6)
+        line += f", {len(labels)} labels ({', '.join(shown)})"
     return " ".join(line.split())

@@ -55,7 +55,7 @@ class Task:
         role: `"primary"` tasks are the goal, `"auxiliary"` ones only help.
         weight: Multiplies the task's loss. At 0 the task is evaluated but never trained.
         metric: An `evaluate` name, script or module, `{"name": …, **options}`, or a list of these.
-        labels: The classes, in the order of the head's outputs.
+        labels: The classes, in the order of the head's outputs. For regression, odd values that are real scores.
         class_weights: A list in that order, a mapping by label, or `"balanced"`.
         batch_size: Overrides the run's batch size.
         max_length: Overrides the run's token limit.
@@ -113,6 +113,11 @@ class Task:
                 raise self.error(f"give the kind {type(self.kind).__name__} a `name` of its own, to reload it by.")
         elif self.kind is not None and not (isinstance(self.kind, str) and self.kind in KINDS):
             raise self.error(str(unknown("kind", self.kind, KINDS)))
+
+    @property
+    def output_names(self) -> list[str]:
+        """The labels that the head scores. Those of a regression only vouch for odd values."""
+        return [] if self.kind == "regression" else self.labels or []
 
     @property
     def primary(self) -> bool:
