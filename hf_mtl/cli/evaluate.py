@@ -6,7 +6,7 @@ import math
 
 from ..errors import UserError
 from .console import library_messages
-from .saved_run import add_inference_arguments
+from .saved_run import add_inference_arguments, loading_options
 lazy from ..checks import check_data, enforce
 lazy from ..data.reading import read_table
 lazy from ..modeling.inference import pipeline
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     table = read_table(args.file)
     with library_messages():
-        pipe = pipeline(args.run, args.device, args.batch_size, revision=args.revision, token=args.token)
+        pipe = pipeline(args.run, args.device, args.batch_size, **loading_options(args))
         tasks = [pipe.model.task(args.task)] if args.task else pipe.tasks
         if len(tasks) > 1:
             raise UserError(

@@ -8,7 +8,7 @@ from itertools import chain
 from ..errors import UserError
 from .console import library_messages
 from .outputs import add_output_arguments
-from .saved_run import add_inference_arguments
+from .saved_run import add_inference_arguments, loading_options
 lazy from ..data.files import JSON_LINES, split_name
 lazy from ..data.omissions import Omissions
 lazy from ..data.reading import Batch, read_batches
@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
     batches = read_batches(args.file, ROWS_PER_WRITE)
     first, omissions = next(batches), Omissions()
     with library_messages():
-        pipe = pipeline(args.run, args.device, args.batch_size, revision=args.revision, token=args.token)
+        pipe = pipeline(args.run, args.device, args.batch_size, **loading_options(args))
         try:
             [tasks] = pipe.readers([list(first)], args.task)
         except UserError as error:

@@ -31,6 +31,15 @@ def test_its_code_runs_only_on_request(tmp_path, noted):
     assert type(pipe.model.backbone).__name__ == "Negated" and pipe(TEXTS) == hf_mtl.pipeline(trainer.model)(TEXTS)
 
 
+@pytest.mark.parametrize("command", ["evaluate", "predict"])
+def test_commands_run_its_code_only_on_request(tmp_path, rows, capsys, command):
+    custom_code.trainer(tmp_path / "base", tmp_path / "run").save_model()
+    output = ["--output", str(tmp_path / "out.csv")] if command == "predict" else []
+    words = [command, str(tmp_path / "run"), str(rows), *output]
+    assert main(words) == 2 and "--trust_remote_code" in capsys.readouterr().err
+    assert main([*words, "--trust_remote_code"]) == 0
+
+
 def test_it_resumes_and_trains_on(tmp_path):
     unbroken = custom_code.trainer(tmp_path / "base", tmp_path / "run", **SAVING)
     unbroken.train()
