@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ..atomic_write import writing
 from ..errors import UserError
 from ..tasks import Task
 from . import adapters
@@ -26,7 +27,7 @@ def export(folder: Path, model: MultiTaskModel, tasks: Sequence[Task]) -> dict[s
     folder.mkdir(parents=True, exist_ok=True)
     shared = adapters.merged_state(model.backbone)
     for task in tasks:
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        with writing(targets[task.name]), tempfile.TemporaryDirectory(dir=folder) as scratch:
             staged = Path(scratch) / task.name
             _stock(model, task, shared).save_pretrained(staged)
             if model.tokenizer is not None:

@@ -12,7 +12,7 @@ from transformers import AutoModel, AutoTokenizer, PreTrainedModel, PreTrainedTo
 
 from .. import hub
 from ..errors import UserError
-from ..run_folder import MANIFEST
+from ..model_files import HEADS, MANIFEST
 from ..tasks import Task, TaskKind
 from .adapters import add_adapter
 from .families import first_position
@@ -97,7 +97,7 @@ def _pretrained_head(model: Any, backbone: PreTrainedModel, task: Task, init_kwa
 def saved_model(model: Any, tasks: Sequence[Task], init_kwargs: Mapping[str, Any] | None = None) -> Any:
     """The folder or Hub id of a saved run is loaded with its heads. Anything else is returned as it is."""
     options = {name: value for name, value in (init_kwargs or {}).items() if name in hub.DOWNLOAD_OPTIONS}
-    local = isinstance(model, str | PathLike) and Path(model, MANIFEST).is_file()
+    local = isinstance(model, str | PathLike) and any(Path(model, name).is_file() for name in (MANIFEST, HEADS))
     if local or (hub.is_remote(model) and hub.holds_run(model, **options)):
         kinds = [task.kind for task in tasks if isinstance(getattr(task, "kind", None), TaskKind)]
         return MultiTaskModel.from_pretrained(model, kinds=kinds, **options)  # type: ignore[arg-type]

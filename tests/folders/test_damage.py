@@ -47,6 +47,13 @@ def test_a_damaged_model_is_refused_by_name(run, rows, capsys, damage, name, has
     assert name in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("name", ["hf_mtl.json", "heads.safetensors", "tokenizer.json"])
+def test_a_damaged_run_is_not_trained_on_as_a_bare_backbone(run, train, tmp_path, capsys, name):
+    delete(run / name)
+    assert train(tmp_path / "more", "--model_name_or_path", run) == 2
+    assert name in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("name", ["model.safetensors", "heads.safetensors"])
 def test_changed_weights_load_only_once_the_advice_is_followed(run, name):
     zero(run / name)

@@ -4,6 +4,7 @@ import itertools
 import json
 import resource
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -85,16 +86,30 @@ def test_save_pretrained_and_drop_are_one_step(tmp_path):
     assert [found for found, _ in states(copies)] == [old, contents(smaller)]
 
 
-@pytest.mark.parametrize("strategy", ["no", "steps"])
-def test_a_full_disk_leaves_the_old_run(run, train, capsys, strategy):
-    old, limits = contents(run, hidden=True), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (len(old["model.safetensors"]) - 1000, limits[1]))
+@contextmanager
+def no_room_for(path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (path.stat().st_size - 1000, limits[1]))
     try:
-        status = train(run, "--overwrite_output_dir", "--seed", 1, "--save_strategy", strategy)
+        yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize("strategy", ["no", "steps"])
+def test_a_full_disk_leaves_the_old_run(run, train, capsys, strategy):
+    old = contents(run, hidden=True)
+    with no_room_for(run / "model.safetensors"):
+        status = train(run, "--overwrite_output_dir", "--seed", 1, "--save_strategy", strategy)
     assert status == 2 and f"Cannot save {run}" in capsys.readouterr().err
     assert contents(run, hidden=True) == old
+
+
+def test_a_full_disk_leaves_no_part_of_an_export(run, tmp_path, capsys):
+    with no_room_for(run / "model.safetensors"):
+        status = main(["export", str(run), "--output", str(tmp_path / "exported")])
+    assert status == 2 and "Cannot save" in capsys.readouterr().err
+    assert list((tmp_path / "exported").iterdir()) == []
 
 
 def test_scores_wait_for_their_model(run, tiny_bert):
