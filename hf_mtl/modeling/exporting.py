@@ -1,20 +1,24 @@
 """One stock transformers checkpoint for each task."""
 
 import copy
+import logging
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..atomic_write import writing
 from ..errors import UserError
 from ..tasks import Task
-from . import adapters
+from . import adapters, probe, vocabulary
 from .heads import stock_model
+from .padded import Padding
 lazy from .model import MultiTaskModel
+
+logger = logging.getLogger("hf_mtl")
 
 
 def export(folder: Path, model: MultiTaskModel, tasks: Sequence[Task]) -> dict[str, Path]:
@@ -31,11 +35,22 @@ def export(folder: Path, model: MultiTaskModel, tasks: Sequence[Task]) -> dict[s
             staged = Path(scratch) / task.name
             _stock(model, task, shared).save_pretrained(staged)
             if model.tokenizer is not None:
-                truncating = copy.deepcopy(model.tokenizer)
-                truncating.model_max_length = task.max_length
-                truncating.save_pretrained(staged)
+                _tokenizer(model, task, model.tokenizer).save_pretrained(staged)
+                vocabulary.warn_of_other_class(staged, model.tokenizer, model.config.model_type)
             staged.replace(targets[task.name])
     return targets
+
+
+def _tokenizer(model: MultiTaskModel, task: Task, given: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """It pads on a side on which padding changes no answer."""
+    tokenizer, padding = copy.deepcopy(given), model.padding(task)
+    if task.spec.name == "causal_lm" and probe.exact_padding(model, task, [Padding.LEFT]) is Padding.LEFT:
+        padding = Padding.LEFT  # as `generate` needs
+    if padding.side is None:
+        logger.warning("Padding changes this model's answers. Give the export of %r one text at a time.", task.name)
+    tokenizer.model_max_length, tokenizer.padding_side = task.max_length, padding.side or tokenizer.padding_side
+    vocabulary.keep_when_saved(tokenizer)
+    return tokenizer
 
 
 @torch.no_grad()
@@ -47,13 +62,13 @@ def _stock(model: MultiTaskModel, task: Task, shared: Mapping[str, Tensor]) -> P
         stock.generation_config = copy.deepcopy(head.stock.generation_config)
         stock.generation_config.use_cache = True
     prefix = "" if stock.base_model is stock else f"{stock.base_model_prefix}."
-    state = {prefix + name: tensor for name, tensor in shared.items()} | head.stock.state_dict()
+    state = {prefix + name: tensor for name, tensor in shared.items()} | adapters.head_state(head.stock, model.backbone)
+    firsts: dict[Tensor, str] = {}
     for name, parameter in list(stock.named_parameters(remove_duplicate=False)):
-        # A checkpoint may keep apart what its config says is tied, as Flan-T5's output layer is.
-        if parameter is stock.get_input_embeddings().weight and name in head.stock.state_dict():
-            embeddings = next(key for key, own in stock.named_parameters() if own is parameter)
-            if not torch.equal(state[name], state[embeddings]):
-                stock.get_submodule(name.rpartition(".")[0]).weight = torch.nn.Parameter(parameter.clone())
+        # What the config says is tied may be apart: in Flan-T5's checkpoint, or after merging an adapter into one.
+        if (first := firsts.setdefault(parameter, name)) != name and not torch.equal(state[name], state[first]):
+            layer, _, attribute = name.rpartition(".")
+            setattr(stock.get_submodule(layer), attribute, torch.nn.Parameter(parameter.clone()))
     stock.load_state_dict({name: state[name] for name in stock.state_dict()})
     if head.alignment is not None:
         table = stock.get_input_embeddings().weight

@@ -1,6 +1,5 @@
 """The backbone's view of each unit, for small models fitted on top of it."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -8,6 +7,7 @@ from ..data.packing import Pack, Part
 from ..data.rows import Rows
 from ..tasks import Task
 from .model import MultiTaskModel
+from .padded import token_states
 
 
 def logits_and_features(model: MultiTaskModel, rows: Rows, task: Task) -> tuple[Tensor, Tensor]:
@@ -17,16 +17,14 @@ def logits_and_features(model: MultiTaskModel, rows: Rows, task: Task) -> tuple[
     """
     outputs: list[Tensor] = []
     pack = Pack([Part(rows, (task.name,))])
-    backbone = model.backbone
+    backbone, padding = model.backbone, None if model.is_packing else model.padding(task)
     if backbone.config.is_encoder_decoder:
         backbone = backbone.get_encoder() if task.spec.tags_words else backbone.get_decoder()
     with backbone.register_forward_hook(lambda module, inputs, output: outputs.append(output[0])):
         (answer,) = model(pack)
     tokens = len(rows.input_ids)
-    if len(outputs[0]) == 1:
-        states = outputs[0][0, :tokens].float().cpu()
-    else:
-        states = outputs[0].float().cpu()[torch.from_numpy(np.arange(outputs[0].shape[1]) < rows.lengths[:, None])]
+    states = outputs[0][0, :tokens] if padding is None else token_states(outputs, model.backbone, rows, task, padding)
+    states = states.float().cpu()
     token_rows = torch.from_numpy(pack.token_rows[:tokens])
     means = torch.zeros(len(rows), states.shape[1]).index_add_(0, token_rows, states) / token_rows.bincount()[:, None]
     read = model.read_tokens(rows, task)

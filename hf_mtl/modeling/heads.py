@@ -4,14 +4,19 @@ So a head computes exactly what its export will, whatever the architecture.
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoModel, PreTrainedModel
 
+from .. import kernels
+from ..errors import UserError
 from ..tasks import Task
+from .adapters import stock_name
 
 _T5_PARTS = ("shared", "encoder", "decoder")
 
@@ -32,23 +37,30 @@ class _Computed:
 class Socket(nn.Module):
     """Stands in for the shared backbone: calls it, or answers with hidden states that are already computed."""
 
-    def __init__(self, target: nn.Module, *, pools: bool) -> None:
+    def __init__(self, target: nn.Module, replaced: nn.Module) -> None:
+        """`replaced` is what the stock model has in this place."""
         super().__init__()
         vars(self)["target"] = target  # unregistered, so that its parameters do not count as the head's
-        self._pools = pools
+        self._pools = getattr(replaced, "pooler", None) is not None
+        # Some stock models have only the backbone's first part, such as T5's tagger and Funnel's classifier.
+        is_other = isinstance(replaced, PreTrainedModel) and not isinstance(target, type(replaced))
+        self._part = type(replaced) if is_other and replaced._modules.keys() < target._modules.keys() else None
         self.hidden: Tensor | None = None
         self.narrow: Callable[[Tensor], Tensor] | None = None
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("embeddings", "config", "get_input_embeddings"):  # which some stock heads look up
-            return getattr(vars(self)["target"], name)
-        return super().__getattr__(name)
+        if name.startswith("_"):
+            return super().__getattr__(name)
+        return getattr(vars(self)["target"], name)  # some stock heads look into their backbone
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         target = vars(self)["target"]
-        if self.hidden is None and self.narrow is None:
-            return target(*args, **kwargs)
-        hidden = target(*args, **kwargs)[0] if self.hidden is None else self.hidden
+        if (hidden := self.hidden) is None:
+            with kernels.replaced_forwards({target: partial(self._part.forward, target)} if self._part else {}):
+                output = target(*args, **kwargs)
+            if self.narrow is None:
+                return output
+            hidden = output[0]
         hidden = hidden if self.narrow is None else self.narrow(hidden)
         return _Computed(hidden, target.pooler(hidden) if self._pools else None)
 
@@ -79,18 +91,11 @@ class Head(nn.Module):
         self.stock = _shallow(stock)
         self.alignment: nn.Linear | None = None
         self._parts = backbone_parts(stock, backbone)
-        ours = dict(backbone.named_parameters(remove_duplicate=False))
+        ours = {stock_name(name): parameter for name, parameter in backbone.named_parameters(remove_duplicate=False)}
         base = stock.base_model.named_parameters(remove_duplicate=False)
         tied = {parameter: ours[name] for name, parameter in base if name in ours}
         for name, part in self._parts.items():
-            replaced = getattr(stock, name)
-            if (
-                name == stock.base_model_prefix
-                and backbone.config.is_encoder_decoder
-                and not hasattr(replaced, "decoder")
-            ):
-                part = backbone.get_encoder()  # T5's tagger
-            self.stock._modules[name] = Socket(part, pools=getattr(replaced, "pooler", None) is not None)
+            self.stock._modules[name] = Socket(part, getattr(stock, name))
         for module in self.stock.modules():
             module._parameters.update({name: tied[own] for name, own in module._parameters.items() if own in tied})
 
@@ -139,7 +144,8 @@ class Head(nn.Module):
             # One-token sequences. T5's row head wants an end token in each.
             end = getattr(self.stock.config, "eos_token_id", None)
             ids = torch.full((len(features), 1), end if isinstance(end, int) else 0, device=features.device)
-            inputs = {"input_ids": ids[:, None] if choices else ids}
+            ids = ids[:, None] if choices else ids
+            inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
             for socket in self.sockets:
                 socket.hidden = features[:, None]
         try:
@@ -163,9 +169,23 @@ def stock_model(task: Task, backbone: PreTrainedModel) -> PreTrainedModel:
     """A new stock model for the task, of the backbone's architecture."""
     config = copy.deepcopy(backbone.config)
     if reason := task.spec.unfit_for(config):
-        raise task.error(
-            f"a {config.model_type} model cannot serve {task.spec.name}: {reason}. Choose another backbone."
-        )
+        raise cannot_serve(task, config, reason)
     for name, value in task.spec.head_config(task).items():
         setattr(config, name, value)
     return task.spec.auto_model.from_config(config)
+
+
+def cannot_serve(task: Task, config: Any, reason: str, remedy: str = "Choose another backbone.") -> UserError:
+    return task.error(f"a {config.model_type} model cannot serve {task.spec.name}: {reason}. {remedy}")
+
+
+@contextmanager
+def refusing(task: Task, config: Any, doing: str) -> Iterator[None]:
+    """Turn a crash inside transformers' model into a refusal that names it."""
+    try:
+        yield
+    except UserError, torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error).strip().partition('\n')[0]:.200}"
+        raise cannot_serve(task, config, f"it fails at {doing} ({cause})") from error

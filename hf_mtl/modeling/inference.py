@@ -209,6 +209,8 @@ def pipeline(
         model = MultiTaskModel.from_pretrained(model, kinds=kinds, **hub_options)
         device = torch.accelerator.current_accelerator(check_available=True) if device is None else device
     try:
-        return Pipeline(model if device is None else model.to(device), batch_size)
+        model = model if device is None else model.to(device)
     except (RuntimeError, AssertionError) as error:  # torch asserts when it was built without that device
         raise UserError(f"Cannot use the device {device!r}: {error}. Leave it out, or choose 'cpu'.") from error
+    model.probe_batching()
+    return Pipeline(model, batch_size)

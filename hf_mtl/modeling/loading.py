@@ -1,23 +1,28 @@
 """From what the user calls `model` to a `MultiTaskModel` for a run's tasks."""
 
 import dataclasses
+import json
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
+from torch import nn
 from transformers import AutoModel, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import cached_file
 
 from .. import hub
 from ..errors import UserError
 from ..model_files import HEADS, MANIFEST
 from ..tasks import Task, TaskKind
-from .adapters import add_adapter
+from . import adapters, vocabulary
 from .families import first_position
 from .generation import settle_generation
-from .heads import Head, backbone_of, stock_model
+from .heads import Head, backbone_of, refusing, stock_model
 from .model import MultiTaskModel
 
 logger = logging.getLogger("hf_mtl")
@@ -36,6 +41,7 @@ def assemble(
     bottleneck: int | None = None,
 ) -> MultiTaskModel:
     """The returned model's tasks have their `max_length` filled in."""
+    as_published = tokenizer is None and hub.is_remote(model)
     if isinstance(model, MultiTaskModel):
         backbone, tokenizer = model.backbone, tokenizer or model.tokenizer
     elif isinstance(model, PreTrainedModel):
@@ -54,13 +60,19 @@ def assemble(
             f"model is a {type(model).__name__}. Give a model id, a folder or a transformers model, and ask for LoRA "
             "with peft_config=."
         )
+    require_one_device(model if isinstance(model, nn.Module) else backbone)
+    _settle_attention(backbone)
     if tokenizer is None and any(task.text != "input_ids" for task in tasks):
         tokenizer = _load_tokenizer(backbone.name_or_path, tasks, init_kwargs)
     if tokenizer is not None:
-        if tokenizer.pad_token is None:
-            tokenizer.pad_token = tokenizer.eos_token
-        if getattr(backbone.config, "pad_token_id", None) is None:
-            backbone.config.pad_token_id = tokenizer.pad_token_id
+        if not isinstance(model, MultiTaskModel):
+            rows = getattr(backbone.config.get_text_config(), "vocab_size", None)
+            as_published &= rows is None or len(tokenizer) <= rows
+            vocabulary.fit_embeddings(model if isinstance(model, PreTrainedModel) else backbone, tokenizer)
+        elif tokenizer is not model.tokenizer:
+            vocabulary.fit_embeddings(backbone, tokenizer, may_grow=False)
+        vocabulary.align_tokens(backbone, tokenizer)
+        vocabulary.keep_when_saved(tokenizer)
         if not tokenizer.is_fast and any(task.spec.per_word for task in tasks):
             raise UserError("Tagging needs a tokenizer that reports offsets. Use one with a tokenizer.json.")
     tasks = [dataclasses.replace(task, max_length=_max_length(task, max_length, backbone, tokenizer)) for task in tasks]
@@ -70,14 +82,38 @@ def assemble(
     for task in tasks:
         is_first = task.spec.language_model and assembled.language_head(task) is None
         assembled.set_task(task, _pretrained_head(model, backbone, task, init_kwargs) if is_first else None)
+    vocabulary.share_special_ids(backbone.config, [assembled.head(task.name).stock for task in assembled.tasks])
     if peft_config is not None:
-        add_adapter(backbone, peft_config)
-        for task in (task for task in assembled.tasks if task.spec.language_model):
-            assembled.head(task.name).requires_grad_(False)  # it is as pretrained as the backbone
+        adapters.add_adapter(backbone, peft_config)
+        adapters.require_modules_to_save(backbone, assembled.heads)
+        adapters.fit_heads(backbone, assembled.language_models)
+        if tokenizer is not None and not as_published:
+            adapters.warn_of_frozen_tokens(backbone, assembled.language_models, tokenizer)
     if bottleneck is not None:
         assembled.set_bottleneck(bottleneck)
     settle_generation(assembled)
     return assembled
+
+
+def require_one_device(model: nn.Module) -> None:
+    for places in (vars(module).get("hf_device_map") or {} for module in model.modules()):
+        if len(devices := set(map(str, places.values()))) > 1 or "disk" in devices:
+            raise UserError(
+                f"A device_map spreads the model over {', '.join(sorted(devices))}, and cannot keep the tasks' "
+                "gradients apart. Load it without one, and launch with DDP or FSDP2 instead."
+            )
+
+
+def _settle_attention(backbone: PreTrainedModel) -> None:
+    """Where the kind of attention changes the answers, it must be the same for every text and after reloading."""
+    config = backbone.config
+    if getattr(config, "attention_type", None) == "block_sparse":
+        logger.warning("Using full attention: block-sparse attention turns into it for good at the first short text.")
+        config.attention_type = "original_full"
+        for module in list(backbone.modules()):
+            getattr(module, "set_attention_type", lambda _: None)("original_full")
+    if config._attn_implementation == "eager" and backbone._supports_sdpa:
+        config.attn_implementation = "eager"  # under this name it is saved; SDPA leaves out Gemma 2's soft cap
 
 
 def _pretrained_head(model: Any, backbone: PreTrainedModel, task: Task, init_kwargs: Mapping[str, Any]) -> Head | None:
@@ -89,9 +125,10 @@ def _pretrained_head(model: Any, backbone: PreTrainedModel, task: Task, init_kwa
         return Head(model, backbone)
     if not backbone.name_or_path:
         return None
-    return Head(_load_model(auto_model, backbone.name_or_path, backbone.dtype, init_kwargs), backbone).to(
-        backbone.device
-    )
+    stock = _load_model(auto_model, backbone.name_or_path, backbone.dtype, init_kwargs)
+    if stock.config.get_text_config().vocab_size != (rows := backbone.config.get_text_config().vocab_size):
+        stock.resize_token_embeddings(rows)
+    return Head(stock, backbone).to(backbone.device)
 
 
 def saved_model(model: Any, tasks: Sequence[Task], init_kwargs: Mapping[str, Any] | None = None) -> Any:
@@ -107,8 +144,12 @@ def saved_model(model: Any, tasks: Sequence[Task], init_kwargs: Mapping[str, Any
 def _load(auto_class: Any, source: str | PathLike[str], options: Mapping[str, Any]) -> Any:
     try:
         return auto_class.from_pretrained(source, **{"trust_remote_code": False, **options})
-    except (OSError, ValueError, TypeError) as error:
-        reason = str(error).strip().splitlines()[0]
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # the tokenizers library raises nothing more specific
+        reason = str(error).strip().partition("\n")[0]
+        if damaged := _damaged_file(source, options):
+            raise UserError(f"{damaged} is damaged ({reason}). Download or copy it again.") from error
         raise UserError(
             f"Cannot load {str(source)!r}: {reason}\nGive a model id on the Hugging Face Hub, or a folder with a "
             "model and its tokenizer, and check model_init_kwargs. Pickled weights (.bin) can run code: if you trust "
@@ -116,8 +157,41 @@ def _load(auto_class: Any, source: str | PathLike[str], options: Mapping[str, An
         ) from error
 
 
+def _damaged_file(source: str | PathLike[str], options: Mapping[str, Any]) -> Path | None:
+    """transformers seldom says which file it could not read."""
+    folder = Path(source)
+    if not folder.is_dir():
+        where = {name: options.get(name) for name in ("revision", "cache_dir")}
+        with suppress(OSError, ValueError):
+            folder = Path(cached_file(str(source), "config.json", local_files_only=True, **where)).parent
+    folder /= options.get("subfolder") or ""
+    for path in sorted(folder.glob("*")):
+        try:
+            if path.suffix == ".safetensors":
+                safe_open(path, "pt")
+            elif path.suffix == ".json":
+                json.loads(path.read_bytes())
+            elif path.match("pytorch_model*.bin") and options.get("use_safetensors") is False:
+                torch.load(path, map_location="meta", weights_only=True)
+        except Exception:
+            return path
+    return None
+
+
 def _load_model(auto_class: Any, source: str | PathLike[str], dtype: torch.dtype, options: Mapping[str, Any]) -> Any:
-    return _load(auto_class, source, {"dtype": dtype, "use_safetensors": True, "use_kernels": False, **options})
+    defaults = {"dtype": dtype, "use_safetensors": True, "use_kernels": False}
+    asked = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    model, report = _load(auto_class, source, {**defaults, **options, **asked})
+    unread = {name for name in report["missing_keys"] if auto_class is AutoModel and "pooler" not in name}
+    if not options.get("ignore_mismatched_sizes"):
+        unread |= {name for name, *_ in report["mismatched_keys"]}
+    if unread:
+        raise UserError(
+            f"The weights in {str(source)!r} (model.safetensors, or its shards) do not fit its config.json: "
+            f"{len(unread)} are missing or of another shape, such as {min(unread)}, and would be random. Download or "
+            "copy the model again. If that is meant, load it yourself and pass it as the model."
+        )
+    return model
 
 
 def _load_tokenizer(source: str, tasks: Sequence[Task], init_kwargs: Mapping[str, Any]) -> PreTrainedTokenizerBase:
@@ -138,7 +212,7 @@ def _load_tokenizer(source: str, tasks: Sequence[Task], init_kwargs: Mapping[str
 def _max_length(
     task: Task, default: int | None, backbone: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None
 ) -> int:
-    positions = getattr(backbone.config, "max_position_embeddings", None)
+    positions = getattr(backbone.config.get_text_config(), "max_position_embeddings", None)
     limit = positions - first_position(backbone) if positions and positions > 0 else 2**31
     asked = task.max_length or default
     if asked is None:
@@ -151,5 +225,6 @@ def _max_length(
 def _restore_pooler(backbone: PreTrainedModel, tasks: Sequence[Task]) -> None:
     """A backbone taken from a tagger or a language model has no pooler, which BERT's row heads read."""
     if getattr(backbone, "pooler", True) is None and (whole := [task for task in tasks if not task.spec.per_word]):
-        backbone.pooler = stock_model(whole[0], backbone).base_model.pooler
+        with refusing(whole[0], backbone.config, "making its head"):
+            backbone.pooler = stock_model(whole[0], backbone).base_model.pooler
         backbone.to(backbone.device)

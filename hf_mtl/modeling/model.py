@@ -1,6 +1,6 @@
 """A shared backbone with one head for each task."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from os import PathLike
 from pathlib import Path
@@ -18,12 +18,12 @@ from ..errors import UserError, unknown
 from ..reporting.card import Record, write_stock_card
 from ..tasks import Task, TaskKind
 from ..tasks.base import ABSENT
-from . import exporting, sharing, storage
+from . import adapters, exporting, probe, sharing, storage
 from .attention import to_device
 from .families import family
-from .heads import Head
+from .heads import Head, refusing
 from .packed import PackedPass, Read
-from .padded import padded_outputs
+from .padded import Padding, padded_outputs
 from .transfer import Bottleneck, align, new_alignment
 
 
@@ -62,6 +62,7 @@ class MultiTaskModel(nn.Module):
         self.heads = nn.ModuleList()
         self.bottleneck: Bottleneck | None = None
         self._packed: PackedPass | None = None
+        self.probed: dict[Any, Any] = {}  # what the probes have found, each when it was first needed
         for position, task in enumerate(tasks):
             self.set_task(task, heads[position] if heads else None)
 
@@ -73,7 +74,10 @@ class MultiTaskModel(nn.Module):
 
         `source` is a folder, or a Hub id with `revision`, `token`, `cache_dir` or `local_files_only`.
         """
-        return storage.load(cls, source, kinds, **hub_options)
+        model = storage.load(cls, source, kinds, **hub_options)
+        if adapters.has_adapter(model.backbone):
+            adapters.fit_heads(model.backbone, model.language_models)
+        return model
 
     def save_pretrained(self, folder: str | PathLike[str], state_dict: Mapping[str, Tensor] | None = None) -> None:
         storage.save(Path(folder), self, state_dict or self.state_dict())
@@ -101,8 +105,10 @@ class MultiTaskModel(nn.Module):
             self.tasks[self._position(task.name)] = task
         else:
             shared = self.language_head(task) if task.spec.language_model else None
-            self.heads.append(shared or head or Head.new(task, self.backbone))
+            with refusing(task, self.config, "making its head"):
+                self.heads.append(shared or head or Head.new(task, self.backbone))
             self.tasks.append(task)
+        self.probed.clear()
         if task.covariance_alignment and self.head(task.name).alignment is None:
             self._require_plain_heads("covariance_alignment", [task])
             self.head(task.name).alignment = new_alignment(self.backbone)
@@ -130,7 +136,11 @@ class MultiTaskModel(nn.Module):
             socket.narrow = self.bottleneck.forward
 
     def _require_plain_heads(self, what: str, tasks: Sequence[Task]) -> None:
-        if not self.can_pack or self.config.is_encoder_decoder or any(task.spec.language_model for task in tasks):
+        if (
+            not family(self.backbone)
+            or self.config.is_encoder_decoder
+            or any(task.spec.language_model for task in tasks)
+        ):
             raise UserError(
                 f"{what} could not be folded into this model's exports. It needs an encoder or decoder on the one-pass "
                 "path, and tasks without a language-model head. Leave it out."
@@ -141,6 +151,11 @@ class MultiTaskModel(nn.Module):
         return next(
             (self.head(other.name) for other in self.tasks if other.spec.auto_model is task.spec.auto_model), None
         )
+
+    @property
+    def language_models(self) -> list[PreTrainedModel]:
+        """The stock models in the language-model heads."""
+        return list(dict.fromkeys(self.head(task.name).stock for task in self.tasks if task.spec.language_model))
 
     def trainable(self) -> tuple[list[Tensor], list[Tensor]]:
         """The trainable parameters that tasks share, and those of the tasks' own heads."""
@@ -178,14 +193,41 @@ class MultiTaskModel(nn.Module):
         return self.backbone.get_input_embeddings()
 
     def activation_checkpointing_enable(self, *args: Any, **kwargs: Any) -> None:
-        self.backbone.activation_checkpointing_enable(*args, **kwargs)
+        try:
+            self.backbone.activation_checkpointing_enable(*args, **kwargs)
+        except ValueError as error:
+            raise UserError(f"{error} Turn activation_checkpointing off.") from error
 
     # Running
 
     @property
     def can_pack(self) -> bool:
+        """Whether a packed pass gives the stock models' answers."""
         # A packed pass may read a layer's weights from outside it, where FSDP has not gathered them.
-        return family(self.backbone) is not None and not getattr(self, "_is_fsdp_managed_module", False)
+        if family(self.backbone) is None or getattr(self, "_is_fsdp_managed_module", False):
+            return False
+        return self._found("packing", lambda: probe.packs_exactly(self))
+
+    @property
+    def is_packing(self) -> bool:
+        return self._packed is not None
+
+    def padding(self, task: Task) -> Padding:
+        """The fastest way, short of packing, to batch the task's rows without changing their answers."""
+        return self._found(probe.likeness(task), lambda: probe.exact_padding(self, task))
+
+    def generates_in_batches(self, task: Task) -> bool:
+        return self._found(("generating", probe.likeness(task)), lambda: probe.generates_in_batches(self, task))
+
+    def probe_batching(self) -> None:
+        """Find out now what the first batch would otherwise wait for."""
+        for task in () if self.can_pack else self.tasks:
+            self.padding(task)
+
+    def _found[T](self, question: Any, find: Callable[[], T]) -> T:
+        if question not in self.probed:
+            self.probed[question] = find()
+        return self.probed[question]
 
     @contextmanager
     def packing(self, *, prune: bool = True) -> Iterator[None]:
@@ -199,11 +241,17 @@ class MultiTaskModel(nn.Module):
         finally:
             self._packed = None
 
-    def forward(self, pack: Pack, mark: Mark = lambda rows: None) -> list[Answer]:
-        """Answer each part's tasks: from one packed pass inside `packing()`, otherwise from a padded pass each."""
+    def __call__(self, pack: Pack, *args: Any, **kwargs: Any) -> list[Answer]:
+        if self._packed is None and "padding" not in kwargs:
+            for name in (name for part in pack.parts for name in part.tasks):
+                self.padding(self.task(name))  # a probe must not begin inside a pass that FSDP has begun
+        return super().__call__(pack, *args, **kwargs)
+
+    def forward(self, pack: Pack, mark: Mark = lambda rows: None, padding: Padding | None = None) -> list[Answer]:
+        """Answer each part's tasks: from one packed pass inside `packing()`, otherwise from padded passes."""
         requests = [(number, self.task(name)) for number, part in enumerate(pack.parts) for name in part.tasks]
         if self._packed is None:
-            outputs = [self._padded(pack.parts[number].rows, task) for number, task in requests]
+            outputs = [self._padded(pack.parts[number].rows, task, padding) for number, task in requests]
         else:
             outputs = self._from_one_pass(self._packed, pack, requests, mark)
         answers = []
@@ -213,12 +261,14 @@ class MultiTaskModel(nn.Module):
             answers.append(Answer(number, task.name, self._by_unit(output.float(), rows, task), unit_rows))
         return answers
 
-    def _padded(self, rows: Rows, task: Task) -> Tensor:
-        head = self.head(task.name)
+    def _padded(self, rows: Rows, task: Task, padding: Padding | None) -> Tensor:
+        head, padding = self.head(task.name), padding or self.padding(task)
         with ExitStack() as hooks:
+            if padding is Padding.ALONE:  # then nothing but the stock model can be at fault
+                hooks.enter_context(refusing(task, self.config, f"reading a text of {rows.lengths.min()} tokens"))
             if (alignment := head.alignment) is not None:
                 hooks.enter_context(self.get_input_embeddings().register_forward_hook(lambda m, i, out: alignment(out)))
-            return padded_outputs(head, self.backbone, rows, task)
+            return padded_outputs(head, self.backbone, rows, task, padding)
 
     def _from_one_pass(
         self, packed: PackedPass, pack: Pack, requests: list[tuple[int, Task]], mark: Mark

@@ -68,7 +68,7 @@ class PackedPass:
         return [hidden.index_select(0, self._tensor(own)) for own in places]
 
     def _encode(self, pack: Pack, reads: list[np.ndarray], mark: Mark) -> tuple[Tensor, list[np.ndarray]]:
-        inputs = {"input_ids": pack.input_ids, "position_ids": pack.position_ids + first_position(self._backbone)}
+        inputs = {"input_ids": pack.input_ids, "position_ids": _position_ids(pack, first_position(self._backbone))}
         if pack.token_type_ids is not None and self._takes_token_types:
             inputs["token_type_ids"] = pack.token_type_ids
         wanted = np.unique(np.concatenate([[0], *reads]))
@@ -130,6 +130,15 @@ class PackedPass:
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return to_device(values, self._backbone.device)
+
+
+def _position_ids(pack: Pack, first: int) -> np.ndarray:
+    """Models that count from their padding id also skip that token where a text spells it out."""
+    if not first or not (skipped := pack.input_ids == first - 1).any():
+        return pack.position_ids + first
+    before = skipped.cumsum() - skipped
+    since_start = before - before[np.arange(len(before)) - pack.position_ids]
+    return np.where(skipped, first - 1, pack.position_ids + first - since_start)
 
 
 def _sequences(pack: Pack) -> Sequences:

@@ -50,7 +50,7 @@ def row_logits(
     if batch_size is None:
         budget = _BATCH_TOKENS.get(model.device.type, _ACCELERATOR_BATCH_TOKENS)
         if tasks[0].spec.language_model:
-            budget = min(budget, _MOST_LOGITS // model.config.vocab_size)
+            budget = min(budget, _MOST_LOGITS // model.config.get_text_config().vocab_size)
         batches = np.split(order, _cuts(tokens[order], budget))
     else:
         batches = np.split(order, range(batch_size, len(order), batch_size))
@@ -110,6 +110,8 @@ def generated(
     model: MultiTaskModel, task: Task, dataset: Table, batch_size: int | None = None, spread: Spread = _here
 ) -> list[str]:
     prompts = tokenize(dataset, [task], model.tokenizer, with_labels=False)
+    if batch_size != 1 and len(prompts) > 1 and not model.generates_in_batches(task):
+        batch_size = 1
     return spread(partial(generate, model, prompts, task, batch_size), len(prompts))
 
 

@@ -15,7 +15,14 @@ import transformers
 from pydantic import TypeAdapter
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from transformers import AutoModel, AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    AutoModel,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from .. import hub, model_files
 from ..errors import UserError
@@ -95,7 +102,8 @@ def save(folder: Path, model: MultiTaskModel, state: Mapping[str, Tensor]) -> No
 
 def _read_tokenizer(folder: Path, runs_code: bool) -> PreTrainedTokenizerBase:
     with reading(folder / "tokenizer.json"):
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=runs_code)
+        # Knowing the architecture, transformers may take its usual tokenizer class in place of the saved one.
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=PreTrainedConfig(), trust_remote_code=runs_code)
     files = tokenizer.vocab_files_names.values()
     if files and not model_files.present(folder, [*files, "tokenizer.json"]):  # transformers makes an empty vocabulary
         raise DamagedFileError(folder / "tokenizer.json", MISSING)
@@ -115,7 +123,10 @@ def _read_backbone(folder: Path, runs_code: bool) -> PreTrainedModel:
 
 def _from_pretrained(loader: Any, folder: Path, **options: Any) -> PreTrainedModel:
     with reading(folder / _CONFIG):  # the weights are known to be sound
-        backbone = loader.from_pretrained(folder, use_safetensors=True, use_kernels=False, **options)
+        options |= {"use_safetensors": True, "use_kernels": False}
+        backbone, report = loader.from_pretrained(folder, output_loading_info=True, **options)
+        if any(name.startswith("pooler.") for name in report["unexpected_keys"]):  # NomicBERT has none unless asked
+            backbone = loader.from_pretrained(folder, add_pooling_layer=True, **options)
     if _Manifest.read(folder).has_adapter:
         with reading(folder / adapters.FOLDER):
             adapters.read_adapter(folder, backbone)

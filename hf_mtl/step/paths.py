@@ -1,23 +1,31 @@
 """Choose between the one-pass engine and one pass for each task."""
 
+import copy
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..data.packing import Mark, Pack, Part
-from ..data.rows import Rows, positions
 from ..gradients.engine import LoopEngine, OnePassEngine, Term, Unsplittable
+from ..gradients.shards import is_sharded
 from ..gradients.store import GradientStore
-from ..modeling.attention import LONG
+from ..modeling import probe
+from ..modeling.heads import cannot_serve, refusing
 from ..modeling.model import MultiTaskModel
+from ..modeling.padded import Padding
+from ..tasks import Task
 
 
 def choose_engine(model: MultiTaskModel, obstacle: str | None = None) -> tuple[LoopEngine, str]:
     """The fastest engine that is shown to be exact for this model, and a line for the log."""
+    model.probed.clear()  # the model may have been changed since
+    for task in probe.unlike_tasks(model):
+        probe.require_sound(model, task)
     if obstacle is None and not model.can_pack:
         obstacle = f"the one-pass path does not cover this {type(model.backbone).__name__}"
+        if model.probed.get("packing") is False:
+            obstacle = "the answers of a packed pass differed from the plain ones on a probe"
     if obstacle is None:
         try:
             engine = OnePassEngine(model)
@@ -27,57 +35,57 @@ def choose_engine(model: MultiTaskModel, obstacle: str | None = None) -> tuple[L
             obstacle = str(error)
         finally:
             model.zero_grad()
-    return LoopEngine(model), f"Slower exact path, with one padded pass per task, because {obstacle}."
+    path = f"Slower exact path, with one padded pass per task, because {obstacle}."
+    for task in probe.unlike_tasks(model):
+        _require_trainable(model, task)
+        if (padding := model.padding(task)) is not Padding.RIGHT:
+            path += f" For {task.spec.name}, texts are {padding.value}, so that no answer depends on its batch."
+    return LoopEngine(model), path
+
+
+def _require_trainable(model: MultiTaskModel, task: Task) -> None:
+    if any(map(is_sharded, model.parameters())):
+        if model.padding(task).side is None:
+            reason = "padding changes its answers, and FSDP needs equally many passes on all ranks"
+            raise cannot_serve(task, model.config, reason, "Launch with DDP instead.")
+        return
+    pack = Pack([Part(probe.made_up(model, task, [7, 5]), (task.name,))])
+    model.padding(task)
+    with probe.probing(model), refusing(task, model.config, "training"):
+        for module in model.train().modules():  # training may update them in place
+            module._buffers.update(copy.deepcopy(module._buffers))
+        if (logits := model(pack)[0].logits).requires_grad:
+            logits.sum().backward()
+    model.zero_grad()
 
 
 def _probe(model: MultiTaskModel, engine: OnePassEngine) -> None:
     """Compare the engine with plain autograd on made-up rows, tensor by tensor."""
-    names = list({(task.spec.name, task.covariance_alignment): task.name for task in model.tasks}.values())
-    names = names if len(names) > 1 else [model.tasks[0].name, model.tasks[-1].name]
-    longest = max((getattr(model.config, "sliding_window", None) or 0) + 11, LONG)
-    limits = [min(longest, model.task(name).max_length or longest) for name in names]
+    tasks = probe.unlike_tasks(model)
+    tasks = tasks if len(tasks) > 1 else [model.tasks[0], model.tasks[-1]]
     parts = [
-        _made_up(model, name, min(limits[slot], 7 if slot else limits[0]), slot) for slot, name in enumerate(names)
+        Part(probe.made_up(model, task, [7 if slot else probe.longest(model, task), 5], slot), (task.name,))
+        for slot, task in enumerate(tasks)
     ]
 
-    def forward(pack: Pack, mark: Mark) -> list[Term]:
+    def forward(pack: Pack, mark: Mark, padding: Padding | None = None) -> list[Term]:
         return [
             Term(answer.part, pack.rows(answer.part), _made_up_losses(answer.logits), answer.unit_rows)
-            for answer in model(pack, mark)
+            for answer in model(pack, mark, padding=padding)
         ]
 
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
+    with probe.probing(model):
         store = GradientStore(*model.trainable(), engine.tables)
         store.begin(len(parts))
         with model.packing():
             engine.backward(partial(forward, Pack(parts)), store)
         store.finish()
         for slot, part in enumerate(parts):
-            (term,) = forward(Pack([part]), lambda rows: None)
+            (term,) = forward(Pack([part]), lambda rows: None, Padding.ALONE)
             if term.losses.requires_grad:
                 term.losses.sum().backward()
                 _compare(model, store.gradient(slot))
                 model.zero_grad()
-    finally:
-        for module, training in modes.items():
-            module.training = training
-
-
-def _made_up(model: MultiTaskModel, name: str, longest: int, seed: int) -> Part:
-    """Two rows of two sequences each, with units in the second."""
-    config, lengths = model.config, np.array([longest, 3, 2, 4])
-    end = getattr(config, "eos_token_id", None) if config.is_encoder_decoder else None
-    padding = getattr(model.get_input_embeddings(), "padding_idx", None)  # MPNet's is not its config's
-    # Not only the first ids: those are often untrained, and a text of them can magnify rounding a thousandfold.
-    ordinary = np.setdiff1d(np.arange(config.vocab_size), [config.pad_token_id or 0, padding or 0, end or 0])
-    ids = np.random.default_rng(seed).choice(ordinary, lengths.sum())
-    if end is not None:
-        ids[lengths.cumsum() - 1] = end
-    types = positions(lengths) % config.type_vocab_size if getattr(config, "type_vocab_size", 0) else ids[:0]
-    words = np.repeat(lengths[::2], lengths[1::2]) + positions(lengths[1::2])
-    return Part(Rows(np.arange(2), ids, types, lengths, np.full(2, 2), words, lengths[1::2], {}), (name,))
 
 
 def _made_up_losses(logits: Tensor) -> Tensor:
@@ -95,4 +103,5 @@ def _compare(model: MultiTaskModel, split: dict[Tensor, Tensor]) -> None:
     for name, (parameter, gradient) in plain.items():
         error = gradient.sub_(split[parameter]).norm().item() if parameter in split else norms[name]
         if not error <= tolerance * max(norms[name], floor):
+            model.probed["packing"] = False  # the packed pass may compute something else, so scoring avoids it too
             raise Unsplittable(f"the one-pass gradient of {name} differed from the plain one on a probe")

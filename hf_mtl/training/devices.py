@@ -14,6 +14,7 @@ from transformers import Trainer, TrainingArguments
 from ..errors import UserError
 from ..gradients.shards import reshard
 from ..gradients.team import Team
+from ..modeling.loading import require_one_device
 from ..modeling.model import MultiTaskModel
 
 logger = logging.getLogger("hf_mtl")
@@ -49,6 +50,7 @@ class DeviceTrainer(Trainer):
 
     def _check_devices(self) -> None:
         state = self.accelerator.state
+        require_one_device(self.model)
         if state.distributed_type in _CANNOT_COMPARE or self.is_model_parallel:
             kind = "A device_map" if self.is_model_parallel else state.distributed_type.value
             raise UserError(f"{kind} cannot keep the tasks' gradients apart. Launch with DDP or FSDP2 instead.")

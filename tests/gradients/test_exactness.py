@@ -66,7 +66,7 @@ def test_a_single_gradient_from_rules_and_autograd_together(tmp_path):
 def test_the_probe_reads_tokens_from_the_whole_vocabulary(tmp_path):
     model, seen = toys.backbone(vocab_size=30_000), []
     model.embeddings.word_embeddings.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0]))
-    toys.trainer(tmp_path, model=model, max_steps=1).train()
+    assert toys.trainer(tmp_path, model=model).model.can_pack
     assert (seen[0] > 1000).float().mean() > 0.8
 
 

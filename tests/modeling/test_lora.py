@@ -5,7 +5,8 @@ import torch
 from peft import LoraConfig, PeftModel, PrefixTuningConfig
 from transformers import AutoModel
 
-from hf_mtl import MultiTaskModel, MultiTaskTrainer, UserError
+import hf_mtl
+from hf_mtl import MultiTaskModel, MultiTaskTrainer, Task, UserError
 from hf_mtl.cli import main
 from tests import reference, toys
 from tests.devices import scenarios
@@ -86,6 +87,71 @@ def test_a_recipe_asks_for_lora_and_peft_reads_the_adapter(tmp_path, tiny_bert):
     torch.testing.assert_close(theirs.eval()(input_ids=ids)[0], ours(input_ids=ids)[0])
 
 
+NEW = len(toys.VOCABULARY)
+NEXT = Task("next", kind="causal_lm", text="text")
+
+
+def with_new_token(folder, family, task, options, *, resize=True, **config):
+    words, model = toys.tokenizer(), toys.backbone(family, **config)
+    words.add_tokens(["zebra"])
+    if resize:
+        model.resize_token_embeddings(NEW + 1)
+    options = {"r": 2, "target_modules": "all-linear", **options}
+    arguments = toys.arguments(folder, per_device_train_batch_size=7, weight_decay=0.0)
+    return MultiTaskTrainer(model, arguments, None, ROWS, None, words, tasks=[task], peft_config=options)
+
+
+@pytest.mark.parametrize(
+    ("family", "task", "options", "config"),
+    [
+        ("bert", toys.four_tasks()[0], {"trainable_token_indices": [NEW]}, {}),
+        ("bert", toys.four_tasks()[0], {"trainable_token_indices": [NEW]}, {"resize": False}),
+        ("bert", toys.four_tasks()[0], {"modules_to_save": ["word_embeddings", "classifier"]}, {}),
+        ("llama", NEXT, {"target_modules": ["q_proj", "embed_tokens"]}, {}),
+        ("llama", NEXT, {"trainable_token_indices": [NEW]}, {}),
+        ("llama", NEXT, {"modules_to_save": ["embed_tokens"]}, {}),
+        ("llama", NEXT, {"modules_to_save": ["embed_tokens", "lm_head"]}, {"tie_word_embeddings": False}),
+        (
+            "t5",
+            Task("back", kind="seq2seq", text="text", label="text", metric="perplexity"),
+            {"modules_to_save": ["shared"]},
+            {},
+        ),
+        (
+            "t5",
+            Task("back", kind="seq2seq", text="text", label="text", metric="perplexity"),
+            {"trainable_token_indices": [NEW]},
+            {},
+        ),
+    ],
+)
+def test_an_added_token_is_trained_saved_and_exported(tmp_path, caplog, family, task, options, config):
+    trainer = with_new_token(tmp_path / "run", family, task, options, **config)
+    before = trainer.model.get_input_embeddings()(torch.tensor([NEW]))[0].detach()
+    trainer.train()
+    trainer.save_model()
+    assert ("frozen" in caplog.text) == ("target_modules" in options)  # which leaves the output layer as it is
+    reloaded = hf_mtl.pipeline(tmp_path / "run", "cpu")
+    loss = hf_mtl.pipeline(trainer.model).evaluate(ROWS, task.name)["loss"]
+    assert reloaded.evaluate(ROWS, task.name)["loss"] == pytest.approx(loss, abs=1e-6)
+
+    (task,) = trainer.tasks
+    stock = task.spec.auto_model.from_pretrained(reloaded.model.export(tmp_path / "out")[task.name])
+    assert (stock.get_input_embeddings().weight[NEW] - before).norm() > 1e-4
+    ids = torch.tensor([[2, 7, NEW, 9, 3]])
+    inputs = {"input_ids": ids} | ({"labels": ids} if family == "t5" else {})
+    torch.testing.assert_close(stock(**inputs).logits, trainer.model.head(task.name).whole()(**inputs).logits)
+
+
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [({}, f"trainable_token_indices: [{NEW}]"), ({"trainable_token_indices": [NEW]}, "'lm_head' to modules_to_save")],
+)
+def test_an_added_token_that_stays_frozen_is_reported(tmp_path, caplog, options, remedy):
+    with_new_token(tmp_path, "llama", NEXT, options, tie_word_embeddings=False)
+    assert "frozen, such as 'zebra'" in caplog.text and remedy in caplog.text
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [
@@ -93,7 +159,7 @@ def test_a_recipe_asks_for_lora_and_peft_reads_the_adapter(tmp_path, tiny_bert):
         ({"target_modules": ["absent"]}, "does not fit this model"),
         ({"r": "many"}, "peft_config"),
         ({"layers_pattern": "layer"}, "peft_config"),
-        ({"modules_to_save": ["classifier"]}, "Heads are always trained"),
+        ({"modules_to_save": ["poler"]}, "module in modules_to_save: 'poler'"),
         (PrefixTuningConfig(), "Give a peft.LoraConfig"),
     ],
 )
