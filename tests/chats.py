@@ -34,6 +34,7 @@ TEMPLATES = {
     "rewriting": chatml(lead=r"'<think></think>\n' if loop.last else ''"),
     "dropping_thoughts": chatml("m.content if loop.last else m.content.split('</think>')[-1].lstrip()"),
     "closing": chatml(closer="'<|endoftext|>'"),
+    "always_prompting": chatml(closer=r"'<|im_start|>assistant\n'"),
     "other_last_end": chatml(end="'<|endoftext|>' if loop.last else '<|im_end|>'"),
     "end_of_several_tokens": chatml(end="'</turn>'"),
     "default_system": chatml(first=r"{{ '<|im_start|>system\nBe brief.<|im_end|>\n' }}"),

@@ -82,6 +82,9 @@ class ChatTemplate:
 
         final, between = _after(last, _REPLY), _after(earlier, _REPLY)
         closing = _shared(final, between)
+        if not header and closing != final:  # it opens a reply unasked, so both go on into the next turn's header
+            rest = closing.removeprefix(_first_tag(closing))
+            closing = closing.removesuffix(rest.lstrip())
         ends = [closing] if closing.strip() else [_first_tag(text) for text in (final, between) if text.strip()]
         self._ends = ends or [between or tokenizer.eos_token or "\n"]
         self._ends_last_turn = self._ends[0] in final  # GLM's turns end only with the next role's token
