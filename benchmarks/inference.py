@@ -125,7 +125,9 @@ def _predict(saved: Saved, ours: bool) -> Timing:
         source, output = str(saved.folder / "texts.csv"), f"{folder}/answers.csv"
         if ours:
             run = str(saved.folder / "run")
-            return time_command([*HF_MTL, "predict", run, source, "--output", output, "--device", DEVICE])
+            return time_command(
+                [*HF_MTL, "predict", run, source, "--output", output, "--overwrite", "--device", DEVICE]
+            )
         script = [sys.executable, "-m", StockPipelines.__module__]
         return time_command([*script, str(saved.folder / "exports"), source, output, str(saved.stock_batch_size)])
 

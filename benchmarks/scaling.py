@@ -66,7 +66,7 @@ def main() -> None:
     jobs = {
         "check": [*program, "check", *model],
         "read and tokenise": ["-c", READ_AND_TOKENISE],
-        "predict": [*program, "predict", "--device", "cpu", "--output", "answers.csv", "run"],
+        "predict": [*program, "predict", "--overwrite", "--device", "cpu", "--output", "answers.csv", "run"],
     }
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
