@@ -107,4 +107,7 @@ class SourcingTrainer(EvaluatingTrainer):
         return identity(self.args, self._sources, self._layout) | trusted
 
     def _explain_change(self, name: str, saved: Any, now: Any) -> str:
-        return explain_change(name, saved, now, self._layout)
+        prompted = [task for task in self.tasks if task.prompt_format == "chat" and task.label != task.text]
+        hint = " (up to 0.2.0 prompts were read with prompt_format 'plain', so set that to resume such a run)"
+        is_prompted = any(name == f"the data of task {task.name!r}" for task in prompted)
+        return explain_change(name, saved, now, self._layout) + hint * is_prompted

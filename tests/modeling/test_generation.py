@@ -135,3 +135,15 @@ def test_a_chat_model_saved_before_prompt_formats_continues_a_text_until_it_is_t
     edit(tmp_path / "run" / "hf_mtl.json", lambda manifest: manifest["tasks"][0].pop("prompt_format") and manifest)
     assert hf_mtl.pipeline(tmp_path / "run", "cpu").tasks[0].prompt_format == "plain"
     assert trained(tmp_path / "on", str(tmp_path / "run"), ECHO, 0).tasks[0].prompt_format == "chat"
+
+
+def test_resuming_plain_prompts_as_chats_names_the_setting(tmp_path):
+    base, arguments = chats.decoder(tmp_path / "base"), toys.arguments(tmp_path / "run", max_steps=2)
+    arguments.set_save("steps", steps=1)
+
+    def trainer(**task):
+        return MultiTaskTrainer(base, arguments, None, chats.INSTRUCTIONS, tasks=[Task("chat", **task)])
+
+    trainer(prompt_format="plain").train()
+    with pytest.raises(hf_mtl.UserError, match="with prompt_format 'plain'"):
+        trainer().train(str(tmp_path / "run" / "checkpoint-1"))
