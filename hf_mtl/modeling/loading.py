@@ -69,6 +69,8 @@ def assemble(
             rows = getattr(backbone.config.get_text_config(), "vocab_size", None)
             as_published &= rows is None or len(tokenizer) <= rows
             vocabulary.fit_embeddings(model if isinstance(model, PreTrainedModel) else backbone, tokenizer)
+            if isinstance(model, PreTrainedModel) and model.base_model is not backbone:  # T5's has its own config
+                backbone.config.vocab_size = model.config.vocab_size
         elif tokenizer is not model.tokenizer:
             vocabulary.fit_embeddings(backbone, tokenizer, may_grow=False)
         vocabulary.align_tokens(backbone, tokenizer)

@@ -9,16 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .. import kernels
 from ..data.packing import Mark, Pack, extended
 from ..data.rows import Rows, positions, starts
 from ..errors import UserError, unknown
+from ..gradients.shards import is_sharded
 from ..reporting.card import Record, write_stock_card
 from ..tasks import Task, TaskKind
 from ..tasks.base import ABSENT
-from . import adapters, exporting, probe, sharing, storage
+from . import exporting, probe, sharing, storage
 from .attention import to_device
 from .families import family
 from .heads import Head, refusing
@@ -74,10 +76,7 @@ class MultiTaskModel(nn.Module):
 
         `source` is a folder, or a Hub id with `revision`, `token`, `cache_dir` or `local_files_only`.
         """
-        model = storage.load(cls, source, kinds, **hub_options)
-        if adapters.has_adapter(model.backbone):
-            adapters.fit_heads(model.backbone, model.language_models)
-        return model
+        return storage.load(cls, source, kinds, **hub_options)
 
     def save_pretrained(self, folder: str | PathLike[str], state_dict: Mapping[str, Tensor] | None = None) -> None:
         storage.save(Path(folder), self, state_dict or self.state_dict())
@@ -207,6 +206,11 @@ class MultiTaskModel(nn.Module):
         if family(self.backbone) is None or getattr(self, "_is_fsdp_managed_module", False):
             return False
         return self._found("packing", lambda: probe.packs_exactly(self))
+
+    @property
+    def is_sharded(self) -> bool:
+        """Then only a pass through the whole model gathers its weights."""
+        return isinstance(self, FSDPModule) or any(map(is_sharded, self.parameters()))
 
     @property
     def is_packing(self) -> bool:

@@ -17,7 +17,7 @@ from transformers import GenerationConfig
 
 from ..data.packing import Pack, Part
 from ..data.rows import Rows, positions
-from ..gradients.shards import is_sharded, reshard
+from ..gradients.shards import reshard
 from ..tasks import Task
 from ..tasks.base import ABSENT
 from .attention import LONG
@@ -66,7 +66,8 @@ def made_up(model: MultiTaskModel, task: Task, lengths: Sequence[int], seed: int
     if task.spec.language_model and not task.spec.hides_tokens:
         frame.pop("token_type_ids", None)
     # Not only the first ids: those are often untrained, and a text of them can magnify rounding a thousandfold.
-    ordinary = np.setdiff1d(random.integers(2, getattr(config, "vocab_size", None) or len(tokenizer), 1000), special)
+    vocab_size = getattr(config, "vocab_size", None) or len(tokenizer or ())
+    ordinary = np.setdiff1d(random.integers(2, vocab_size, 1000), np.array(special))
     is_word = np.array(frame["special_tokens_mask"]) == 0
     together = 2 if task.spec.has_target_sequence else 1
     sizes = np.maximum(np.repeat(lengths, together) - np.tile(np.arange(together), len(lengths)), len(is_word))
@@ -98,7 +99,8 @@ def probing(model: MultiTaskModel) -> Iterator[None]:
 
 
 def _tolerance(model: MultiTaskModel) -> float:
-    if model.backbone.dtype not in (torch.float32, torch.float64):
+    # FSDP may gather float32 shards in half precision.
+    if model.is_sharded or model.backbone.dtype not in (torch.float32, torch.float64):
         return 5e-2
     return 1e-4 if model.device.type == "cpu" else 5e-3  # an accelerator may round float32 products to 10 bits
 
@@ -197,7 +199,7 @@ def require_sound(model: MultiTaskModel, task: Task) -> None:
         if task.spec.language_model and not task.spec.hides_tokens and task.text != "input_ids":
             _require_causal(model, task, rows, logits)
             _require_plain_loss(model, task, rows)
-            if not any(map(is_sharded, model.parameters())):
+            if not model.is_sharded:
                 model.generates_in_batches(task)  # which refuses a model that cannot generate
 
 
@@ -213,14 +215,16 @@ def _require_causal(model: MultiTaskModel, task: Task, rows: Rows, logits: Tenso
 
 def _require_plain_loss(model: MultiTaskModel, task: Task, rows: Rows) -> None:
     """A router's loss and the like belong to a batch, so they cannot be split by row or task."""
-    ids = [piece[None].to(model.device) for piece in torch.from_numpy(rows.input_ids).split(rows.lengths.tolist())]
-    with refusing(task, model.config, "computing its loss"):
-        output = model.head(task.name).whole()(input_ids=ids[0], labels=ids[-1], return_dict=True)
-    logits, labels = output.logits[0].float(), ids[-1][0]
-    # Some decoders shift their labels, and others leave that to the caller.
-    losses = functional.cross_entropy(logits, labels), functional.cross_entropy(logits[:-1], labels[1:])
-    differs = output.loss.isfinite() and not any(_agree(model, output.loss, loss) for loss in losses)
-    if differs or any(name.endswith("aux_loss") and torch.as_tensor(value).any() for name, value in output.items()):
+    terms: list[Any] = []
+
+    def keep(module: Any, inputs: Any, output: Any) -> None:
+        terms.extend(value for name, value in output.items() if name.endswith("aux_loss"))
+
+    with model.head(task.name).stock.register_forward_hook(keep):
+        _logits(model, task, rows)
+    if any(torch.as_tensor(term).any() for term in terms) or not (
+        model.is_sharded or _is_cross_entropy(model, task, rows)
+    ):
         raise cannot_serve(
             task,
             model.config,
@@ -228,3 +232,13 @@ def _require_plain_loss(model: MultiTaskModel, task: Task, rows: Rows) -> None:
             "Turn the term off in its config or model_init_kwargs (for a router, output_router_logits: false), or "
             "train the stock model on one tokenised dataset.",
         )
+
+
+def _is_cross_entropy(model: MultiTaskModel, task: Task, rows: Rows) -> bool:
+    ids = [piece[None].to(model.device) for piece in torch.from_numpy(rows.input_ids).split(rows.lengths.tolist())]
+    with refusing(task, model.config, "computing its loss"):
+        output = model.head(task.name).whole()(input_ids=ids[0], labels=ids[-1], use_cache=False, return_dict=True)
+    logits, labels = output.logits[0].float(), ids[-1][0]
+    # Some decoders shift their labels, and others leave that to the caller.
+    losses = functional.cross_entropy(logits, labels), functional.cross_entropy(logits[:-1], labels[1:])
+    return not output.loss.isfinite() or any(_agree(model, output.loss, loss) for loss in losses)

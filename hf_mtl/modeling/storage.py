@@ -143,9 +143,8 @@ def _read_heads(folder: Path, model: MultiTaskModel) -> None:
             layer, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(layer), attribute, nn.Parameter(saved[name].clone()))
         model.load_state_dict({name: saved[name] for name in _own_names(model)}, strict=False)
-    for task in model.tasks:
-        if task.spec.language_model and adapters.has_adapter(model.backbone):
-            model.head(task.name).requires_grad_(False)
+    if adapters.has_adapter(model.backbone):
+        adapters.fit_heads(model.backbone, model.language_models)
     for stock in _generators(model):
         with reading(folder / "generation_config.json"):
             stock.generation_config = GenerationConfig.from_pretrained(folder)

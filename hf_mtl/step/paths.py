@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ..data.packing import Mark, Pack, Part
 from ..gradients.engine import LoopEngine, OnePassEngine, Term, Unsplittable
-from ..gradients.shards import is_sharded
 from ..gradients.store import GradientStore
 from ..modeling import probe
 from ..modeling.heads import cannot_serve, refusing
@@ -44,7 +43,7 @@ def choose_engine(model: MultiTaskModel, obstacle: str | None = None) -> tuple[L
 
 
 def _require_trainable(model: MultiTaskModel, task: Task) -> None:
-    if any(map(is_sharded, model.parameters())):
+    if model.is_sharded:
         if model.padding(task).side is None:
             reason = "padding changes its answers, and FSDP needs equally many passes on all ranks"
             raise cannot_serve(task, model.config, reason, "Launch with DDP instead.")

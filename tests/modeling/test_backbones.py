@@ -2,16 +2,24 @@
 
 import re
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+from torch import distributed
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from transformers import AutoModel, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import hf_mtl
 from hf_mtl import MultiTaskModel, MultiTaskTrainer, Task, UserError
+from hf_mtl.data.tokenizing import tokenize
+from hf_mtl.modeling.features import logits_and_features
+from hf_mtl.modeling.padded import Padding
+from hf_mtl.step.paths import choose_engine
 from tests import architectures, toys
 
 MOOD = [Task("mood", text="text", label="mood")]
+NEXT = Task("next", kind="causal_lm", text="text")
 ROWS = toys.sentences(8)
 TEXTS = list(ROWS["text"])
 
@@ -43,7 +51,16 @@ def test_a_config_that_pads_with_another_token_than_the_tokenizer(tmp_path, fami
 )
 def test_a_language_model_that_would_learn_something_else_is_refused(tmp_path, model, message):
     with pytest.raises(UserError, match=message):
-        made(tmp_path, model(), [Task("next", kind="causal_lm", text="text")], toys.tokenizer()).train()
+        made(tmp_path, model(), [NEXT], toys.tokenizer()).train()
+
+
+@pytest.mark.parametrize("family", ["xlnet", "fnet", "bart"])
+@torch.no_grad()
+def test_a_rows_features_do_not_depend_on_its_batch(tmp_path, family):
+    model = made(tmp_path, architectures.backbone(family), tokenizer=toys.tokenizer()).model.eval()
+    table, (task,) = tokenize(ROWS, model.tasks, model.tokenizer), model.tasks
+    alone = [logits_and_features(model, table.take(np.array([row])), task)[1] for row in range(len(ROWS))]
+    torch.testing.assert_close(logits_and_features(model, table.take(np.arange(len(ROWS))), task)[1], torch.cat(alone))
 
 
 def test_a_tokenizer_with_more_words_than_the_model_is_refused(tmp_path):
@@ -106,3 +123,46 @@ def test_a_tokenizer_that_is_not_the_architectures_usual_one_is_kept(tmp_path, c
     assert reloaded.tokenizer(TEXTS)["input_ids"] == toys.tokenizer()(TEXTS)["input_ids"]
     reloaded.export(tmp_path / "out")
     assert "with BertTokenizer.from_pretrained" in caplog.text
+
+
+def test_a_whole_t5_grows_for_an_added_token_and_reloads(tmp_path):
+    words, task = toys.tokenizer(), Task("back", kind="seq2seq", text="text", label="other", metric="perplexity")
+    words.add_tokens(["zebra"])
+    trainer = made(tmp_path, AutoModelForSeq2SeqLM.from_config(toys.config("t5")), [task], words, max_steps=1)
+    trainer.train()
+    trainer.save_model()
+    expected = hf_mtl.pipeline(trainer.model).evaluate(ROWS, "back")
+    assert hf_mtl.pipeline(tmp_path, "cpu").evaluate(ROWS, "back") == pytest.approx(expected)
+
+
+@pytest.fixture
+def shard(tmp_path):
+    """Builds a model that FSDP gathers in half precision, on one rank."""
+
+    def sharded(backbone, tasks):
+        model = made(tmp_path, backbone, tasks, toys.tokenizer()).model
+        distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+        mesh = distributed.init_device_mesh("cpu", (1,))
+        return fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+
+    yield sharded
+    distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("family", "tasks", "padding"),
+    [("llama", [*MOOD, NEXT], Padding.RIGHT), ("bert", MOOD, Padding.RIGHT), ("xlnet", MOOD, Padding.LEFT)],
+)
+def test_a_sharded_model_is_probed(shard, family, tasks, padding):
+    model = shard(architectures.backbone(family), tasks)
+    choose_engine(model, "it is sharded")
+    assert {model.padding(task) for task in model.tasks} == {padding}
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "task", "message"),
+    [("mixtral", {"output_router_logits": True}, NEXT, "further term"), ("mobilebert", {}, MOOD[0], "Launch with DDP")],
+)
+def test_a_sharded_model_is_refused(shard, family, options, task, message):
+    with pytest.raises(UserError, match=message):
+        choose_engine(shard(architectures.backbone(family, **options), [task]), "it is sharded")

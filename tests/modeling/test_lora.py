@@ -125,6 +125,7 @@ def with_new_token(folder, family, task, options, *, resize=True, **config):
         ),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings=True`")
 def test_an_added_token_is_trained_saved_and_exported(tmp_path, caplog, family, task, options, config):
     trainer = with_new_token(tmp_path / "run", family, task, options, **config)
     before = trainer.model.get_input_embeddings()(torch.tensor([NEW]))[0].detach()
@@ -141,6 +142,22 @@ def test_an_added_token_is_trained_saved_and_exported(tmp_path, caplog, family, 
     ids = torch.tensor([[2, 7, NEW, 9, 3]])
     inputs = {"input_ids": ids} | ({"labels": ids} if family == "t5" else {})
     torch.testing.assert_close(stock(**inputs).logits, trainer.model.head(task.name).whole()(**inputs).logits)
+
+
+@pytest.mark.parametrize("options", [{"trainable_token_indices": [NEW]}, {"modules_to_save": ["embed_tokens"]}])
+def test_trained_tokens_survive_resuming_and_peft_reads_them(tmp_path, options):
+    whole = with_new_token(tmp_path / "run", "llama", NEXT, options)
+    whole.args.save_strategy, whole.args.save_steps = "steps", 2
+    whole.train()
+    whole.save_model()
+    resumed = with_new_token(tmp_path / "again", "llama", NEXT, options)
+    resumed.train(str(tmp_path / "run" / "checkpoint-2"))
+    torch.testing.assert_close(toys.weights(resumed.model), toys.weights(whole.model))
+
+    base = toys.backbone("llama")
+    base.resize_token_embeddings(NEW + 1)
+    theirs, ids = PeftModel.from_pretrained(base, tmp_path / "run" / "adapter"), torch.tensor([[2, 7, NEW, 3]])
+    torch.testing.assert_close(theirs(input_ids=ids)[0], whole.model.backbone(input_ids=ids)[0])
 
 
 @pytest.mark.parametrize(
