@@ -65,6 +65,14 @@ class Socket(nn.Module):
         return _Computed(hidden, target.pooler(hidden) if self._pools else None)
 
 
+def _name_base(stock: PreTrainedModel) -> PreTrainedModel:
+    """Llama 4's `base_model_prefix` names no attribute of its text model."""
+    inner = getattr(stock, "model", None)
+    if stock.base_model is stock and isinstance(inner, PreTrainedModel) and type(inner.config) is type(stock.config):
+        stock.base_model_prefix = "model"
+    return stock
+
+
 def backbone_parts(stock: PreTrainedModel, backbone: PreTrainedModel) -> dict[str, nn.Module]:
     """What of the backbone goes under each of the stock model's attributes."""
     if stock.base_model is stock:  # T5's generating and answering models hold the parts themselves
@@ -76,7 +84,11 @@ def backbone_of(model: PreTrainedModel) -> PreTrainedModel:
     """The `AutoModel` inside a model, sharing its layers, which from now on are torch's own."""
     # On a GPU transformers would download compiled layers, which need not have a forward mode or survive two backwards.
     model.use_kernels = False
-    if model.base_model is not model or type(model).__name__.endswith("Model") or not hasattr(model, "shared"):
+    if (
+        _name_base(model).base_model is not model
+        or type(model).__name__.endswith("Model")
+        or not hasattr(model, "shared")
+    ):
         return model.base_model
     with torch.device("meta"):
         backbone = AutoModel.from_config(copy.deepcopy(model.config))
@@ -88,7 +100,7 @@ class Head(nn.Module):
     def __init__(self, stock: PreTrainedModel, backbone: PreTrainedModel) -> None:
         """Share `stock`'s own layers, tying to `backbone` what it ties to its own. `stock` itself stays whole."""
         super().__init__()
-        self.stock = _shallow(stock)
+        self.stock = _shallow(_name_base(stock))
         self.alignment: nn.Linear | None = None
         self._parts = backbone_parts(stock, backbone)
         ours = {stock_name(name): parameter for name, parameter in backbone.named_parameters(remove_duplicate=False)}
@@ -172,7 +184,7 @@ def stock_model(task: Task, backbone: PreTrainedModel) -> PreTrainedModel:
         raise cannot_serve(task, config, reason)
     for name, value in task.spec.head_config(task).items():
         setattr(config, name, value)
-    return task.spec.auto_model.from_config(config)
+    return _name_base(task.spec.auto_model.from_config(config))
 
 
 def cannot_serve(task: Task, config: Any, reason: str, remedy: str = "Choose another backbone.") -> UserError:

@@ -79,6 +79,7 @@ def assemble(
             raise UserError("Tagging needs a tokenizer that reports offsets. Use one with a tokenizer.json.")
     tasks = [dataclasses.replace(task, max_length=_max_length(task, max_length, backbone, tokenizer)) for task in tasks]
     _restore_pooler(backbone, tasks)
+    vocabulary.hold_padding_embedding(backbone)
     assembled = model if isinstance(model, MultiTaskModel) else MultiTaskModel(backbone, [])
     assembled.tokenizer = tokenizer
     for task in tasks:

@@ -44,7 +44,8 @@ def longest(model: MultiTaskModel, task: Task) -> int:
     config, limit = model.config.get_text_config(), task.max_length or 2**31
     limit = min(limit, max(getattr(config, "max_position_embeddings", None) or 0, 0) or limit)
     sizes = [size for name, size in config.to_dict().items() if _THRESHOLDS.search(name)]
-    sizes.append(getattr(config, "sliding_window", None))  # may be a property
+    layers = config.per_layer_config if config.is_heterogeneous else [config]
+    sizes += [getattr(layer, "sliding_window", None) for layer in layers]  # may be a property
     if (rope := getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
         sizes.append(rope.get("original_max_position_embeddings"))
     limits = (size + 11 for size in sizes if isinstance(size, int) and size < min(limit, task.max_length or 4096))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto.tokenization_auto import MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS
 from transformers.trainer_utils import align_special_tokens
@@ -14,6 +15,7 @@ from ..errors import UserError
 logger = logging.getLogger("hf_mtl")
 
 _SPECIAL_IDS = ("pad_token_id", "bos_token_id", "eos_token_id")
+_ZERO_PADDING_ON_LOADING = ("funnel", "youtu")
 
 
 def fit_embeddings(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, *, may_grow: bool = True) -> None:
@@ -54,6 +56,16 @@ def _counts_positions_from(backbone: PreTrainedModel, padding: int) -> bool:
     """Then another id would be another model, once it is reloaded."""
     modules = (module for name, module in backbone.named_modules() if "position" in name)
     return any(getattr(module, "padding_idx", None) == padding for module in modules)
+
+
+def hold_padding_embedding(backbone: PreTrainedModel) -> None:
+    """Where transformers zeroes this row at each load, a tied output layer must not learn to rely on it."""
+    config = backbone.config
+    if config.model_type in _ZERO_PADDING_ON_LOADING and config.pad_token_id is not None:
+        weight, row = backbone.get_input_embeddings().weight, torch.tensor([config.pad_token_id])
+        weight.data[row] = 0
+        if weight.requires_grad:
+            weight.register_hook(lambda gradient: gradient.index_fill(0, row.to(gradient.device), 0))
 
 
 def share_special_ids(config: Any, stocks: Sequence[PreTrainedModel]) -> None:

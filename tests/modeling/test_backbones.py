@@ -166,3 +166,11 @@ def test_a_sharded_model_is_probed(shard, family, tasks, padding):
 def test_a_sharded_model_is_refused(shard, family, options, task, message):
     with pytest.raises(UserError, match=message):
         choose_engine(shard(architectures.backbone(family, **options), [task]), "it is sharded")
+
+
+@pytest.mark.parametrize(("family", "kind"), [("funnel", "masked_lm"), ("youtu", "causal_lm")])
+def test_a_padding_embedding_that_loading_zeroes_is_not_trained(tmp_path, family, kind):
+    trainer = made(tmp_path, architectures.backbone(family), [Task("lm", kind=kind, text="text")], toys.tokenizer())
+    trainer.train()
+    trainer.save_model()
+    assert torch.equal(toys.weights(MultiTaskModel.from_pretrained(tmp_path)), toys.weights(trainer.model))

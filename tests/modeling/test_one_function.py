@@ -40,7 +40,20 @@ ROWS = Dataset.from_dict(
 ARCHITECTURES = [
     *("albert", "bert", "big_bird", "canine", "convbert", "deberta-v2", "fnet", "modernbert:mean"),
     *("nomic_bert", "roberta", "xlnet"),
-    *("bloom", "falcon", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "llama", "mamba", "mixtral", "opt", "phi3"),
+    *(
+        "bloom",
+        "falcon",
+        "gemma2",
+        "gemma3_text",
+        "gpt2",
+        "gpt_neox",
+        "llama",
+        "llama4_text",
+        "mamba",
+        "mixtral",
+        "opt",
+        "phi3",
+    ),
     *("qwen2", "qwen3:bidirectional", "qwen3_next", "rwkv"),
     *("bart", "m2m_100", "marian", "prophetnet", "t5"),
 ]
