@@ -13,7 +13,7 @@ from datasets import Dataset
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, PrinterCallback, Trainer, TrainingArguments
 
 import hf_mtl
-from hf_mtl.data.tokenizing import tokenize
+from hf_mtl.batching.tokenizing import tokenize
 
 from . import tables
 from .device import DEVICE, by_device

@@ -22,7 +22,7 @@ class _Replay(TrainerCallback):
         self.trainer, self.plans = trainer, plans
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        planner = self.trainer._choices.planner
+        planner = self.trainer.run.methods.planner
         draw = planner.plan
 
         def replay(step: int) -> Plan:

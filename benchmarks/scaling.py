@@ -31,7 +31,7 @@ READ_AND_TOKENISE = """
 import sys
 from hf_mtl import MultiTaskModel
 from hf_mtl.data.reading import read_table
-from hf_mtl.data.tokenizing import tokenize
+from hf_mtl.batching.tokenizing import tokenize
 model = MultiTaskModel.from_pretrained("run")
 tokenize(read_table(sys.argv[1]), model.tasks, model.tokenizer)
 """

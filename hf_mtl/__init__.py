@@ -12,13 +12,14 @@ lazy from .modeling.model import MultiTaskModel
 lazy from .reporting.page import report
 lazy from .sampling import TaskSampler
 lazy from .tasks import Task, TaskKind
-lazy from .trainer import MultiTaskTrainer
+lazy from .trainer import MultiTaskMixin, MultiTaskTrainer
 
 __version__ = "0.3.0"
 
 __all__ = [
     "GradientMethod",
     "MultiTaskConfig",
+    "MultiTaskMixin",
     "MultiTaskModel",
     "MultiTaskTrainer",
     "Task",

@@ -1,12 +1,12 @@
 """`TrainingArguments` with the multi-task choices."""
 
-import copy
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
 
 from transformers import TrainingArguments
 
+from .compat import JSON_ARGUMENTS
 from .errors import UserError
 
 CHOICES = ("sampler", "loss_scaling", "gradient_method", "noise_method", "trusted_finish", "tuning_free_l2")
@@ -26,11 +26,8 @@ class MultiTaskConfig(TrainingArguments):
     one with the highest `eval_score`. `per_device_train_batch_size` counts the rows of one task's batch.
     """
 
-    _VALID_DICT_FIELDS: ClassVar[list[str]] = [*TrainingArguments._VALID_DICT_FIELDS, "model_init_kwargs"]
+    _VALID_DICT_FIELDS: ClassVar[list[str]] = [*JSON_ARGUMENTS, "model_init_kwargs"]
     best_metric_is_default = False
-    # A stock script's `Seq2SeqTrainingArguments` set these.
-    predict_with_generate = False
-    generation_max_length = generation_num_beams = generation_config = None
 
     per_device_eval_batch_size: int = _option(64, "Rows in an evaluation batch on each device.")
     logging_steps: float = _option(50, "Log every this many steps; below 1, a share of all steps.")
@@ -62,12 +59,12 @@ class MultiTaskConfig(TrainingArguments):
 
     @classmethod
     def of(cls, args: TrainingArguments | None) -> MultiTaskConfig:
-        """Plain `TrainingArguments` keep every value, and get the defaults of the added fields."""
+        """Other `TrainingArguments` keep their class and every value, and get the added fields' defaults."""
         if args is None:
             return cls("tmp_trainer")
-        if not isinstance(args, cls):
-            args = copy.copy(args)
-            args.__class__ = cls
+        for name in (*(added.name for added in fields(cls) if added.init), "best_metric_is_default"):
+            if not hasattr(args, name):
+                setattr(args, name, getattr(cls, name, None))
         return args
 
     def to_dict(self) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The one exception for mistakes that the user can put right."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 
@@ -15,3 +15,11 @@ def unknown(what: str, given: object, known: Iterable[str]) -> UserError:
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     listing = f" Choose from: {', '.join(names)}." if 0 < len(names) <= 25 else ""
     return UserError(f"Unknown {what} {given!r}.{hint}{listing}")
+
+
+def raise_together(messages: Sequence[str]) -> None:
+    """Raise one `UserError` that lists the messages, if there are any."""
+    if len(messages) > 1:
+        raise UserError("\n- ".join([f"There are {len(messages)} problems.", *messages]))
+    if messages:
+        raise UserError(messages[0])

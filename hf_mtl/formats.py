@@ -9,7 +9,7 @@ from typing import Any
 from . import __version__
 from .errors import UserError
 
-FORMAT_VERSION = 1  # a file without one is from 0.1.0 or 0.2.0
+FORMAT_VERSION = 2  # 2 added settings of tasks. A file without a version is from 0.1.0 or 0.2.0.
 _STAMP = {"format_version": FORMAT_VERSION, "hf_mtl_version": __version__}
 
 MISSING = "it is missing"

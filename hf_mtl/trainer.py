@@ -1,56 +1,45 @@
-"""`Trainer` for several tasks at once."""
+"""`Trainer` for several tasks at once. Each override hands its work to `super()` or to an object in `training/`."""
 
-import logging
-import math
-from collections.abc import Callable, Sequence
-from functools import partial
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import cache, partial, wraps
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
-from accelerate.utils.memory import clear_device_cache
+from huggingface_hub import CommitInfo
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import Trainer, TrainerCallback, TrainingArguments, set_seed
-from transformers.trainer_utils import TrainOutput
+from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainerCallback, TrainingArguments
+from transformers.trainer_utils import PredictionOutput, TrainOutput
 
-from .checks import check_data, enforce
+from . import compat
 from .config import MultiTaskConfig
 from .errors import UserError
-from .gradients.engine import LoopEngine
-from .modeling.loading import assemble, saved_model
-from .sampling.draw_log import write_draws
-from .step import Step
-from .step.passes import Passes
-from .step.paths import choose_engine
-from .step.progress import needs_task_gradients
+from .gradients.process_group import ProcessGroup
+from .redaction import arguments_without_secrets
 from .tasks import Task
-from .training import task_data
-from .training.arguments import check_arguments, show_log
-from .training.course import Course
-from .training.devices import use_one_gpu
-from .training.looking import look
-from .training.noisy_tasks import noisy_tasks
-from .training.sourcing import SourcingTrainer
-from .training.stepper import Stepper
-from .training.stock_script import is_stock_script, with_adapter
-from .training.trusted_data import TrustedData
-
-logger = logging.getLogger("hf_mtl")
+from .training import devices
+from .training.arguments import show_log
+from .training.checkpointer import Checkpointer
+from .training.publisher import Publisher
+from .training.run import TrainingRun
+from .training.search import search_objective
+from .training.setup import Setup
+from .training.stock_model import is_stock_script
+from .training.stock_setup import StockSetup
+from .training.task_setup import TaskSetup
 
 
-class MultiTaskTrainer(SourcingTrainer):
-    """Trains one backbone on several tasks, with each task's exact gradient at hand.
-
-    The arguments are `Trainer`'s. `model` may also be an id or a path. `train_dataset`, `eval_dataset`,
-    `data_collator` and `compute_metrics` are dictionaries keyed by task name, or one value for all tasks. Without
-    `tasks`, each dataset is one task. A stock task model with a tokenised dataset is trained and saved as it is.
-    `data_is_checked` skips the checks of `hf_mtl.checks`.
-    """
+class MultiTaskMixin(compat.TrainerHooks):
+    """The overrides that make a `Trainer` a `MultiTaskTrainer`. List it before the trainer class."""
 
     args: MultiTaskConfig
     model: Any
+    hub_model_id: str
+    run: TrainingRun  # the present call of `train`, or the last
 
     def __init__(
         self,
@@ -74,204 +63,324 @@ class MultiTaskTrainer(SourcingTrainer):
         data_is_checked: bool = False,
     ) -> None:
         self.args = args = MultiTaskConfig.of(args)
-        self._stock_script = is_stock_script(model, tasks, train_dataset)
         show_log(args)
-        check_arguments(args, stock_script=self._stock_script)
-        if compute_loss_func is not None or type(self).compute_loss is not Trainer.compute_loss:
-            raise UserError("compute_loss and compute_loss_func cannot be split by task. Define a TaskKind instead.")
-        use_one_gpu(args)
+        devices.avoid_data_parallel(args)
         args.enable_jit_checkpoint = False  # SIGTERM always saves, and at a point from which resuming is exact
-        if self._stock_script and peft_config is not None:
-            if optimizers[0] is not None:
-                raise UserError("The optimiser was made before the adapter. Apply peft.get_peft_model first instead.")
-            model = with_adapter(model, peft_config)
-        if (
-            self._stock_script
-            and args.metric_for_best_model == "score"
-            and (args.best_metric_is_default or not compute_metrics)
-        ):
-            args.metric_for_best_model, args.greater_is_better = "loss", False  # a stock evaluation has no score
-        if not self._stock_script:
-            model = saved_model(model, tasks or (), args.model_init_kwargs)
-            declared = task_data.declared_tasks(tasks, train_dataset, getattr(model, "tasks", ()), args.max_length)
-            train = task_data.datasets_by_task("train_dataset", train_dataset, declared)
-            validation = task_data.datasets_by_task("eval_dataset", eval_dataset, declared)
-            self.tasks = task_data.resolved_tasks(declared, train, validation)
-            if not data_is_checked:
-                enforce(check_data(self.tasks, train, validation))
-            self._assemble = partial(
-                assemble,
-                tasks=self.tasks,
-                tokenizer=processing_class,
-                max_length=args.max_length,
-                init_kwargs=args.model_init_kwargs or {},
-                peft_config=peft_config,
-                bottleneck=args.bottleneck,
-            )
-            set_seed(args.seed)  # for the new heads
-            given = set(model.parameters()) if isinstance(model, nn.Module) else set()
-            model = None if model is None else self._assemble(model)
-            if optimizers[0] is not None and isinstance(model, nn.Module):  # it was made before these were
-                optimizers[0].param_groups[0]["params"] += [p for p in model.parameters() if p not in given]
-            train_dataset, eval_dataset = train or None, validation or None
-        collators, data_collator = data_collator, data_collator if self._stock_script else None
-        self._stepper: Stepper | None = None
-        self._sources = []
-        Trainer.__init__(
-            self,
-            *(model, args, data_collator, train_dataset, eval_dataset, processing_class, model_init, None),
-            *(compute_metrics, [_Hooks(self), *(callbacks or ())], optimizers, optimizer_cls_and_kwargs),
-            preprocess_logits_for_metrics,
-        )
-        self._check_devices()
-        if args.generation_config is not None:
-            self.model.generation_config = self.load_generation_config(args.generation_config)
         self.trusted_dataset = trusted_dataset
-        self._trusted = TrustedData([], {})
-        self._sources, trusted = self._stock_sources() if self._stock_script else self._task_sources(collators)
-        if self.eval_dataset is not None:
-            self._trusted.report_overlap(self.eval_dataset, "validation")
-        if self._sources:
-            self._noisy = noisy_tasks(args, self._sources, trusted)
-            self._settle()
-            if not self._stock_script:
-                self._start_new_heads(self.model)
+        self.process_group = ProcessGroup(args.world_size, args.process_index, args.device)
+        self.publisher = Publisher(args, self.process_group)
+        self.setup: Setup = (
+            StockSetup(self, peft_config)
+            if is_stock_script(model, tasks, train_dataset)
+            else TaskSetup(self, peft_config, tasks, data_is_checked=data_is_checked)
+        )
+        given = {
+            "model": model,
+            "data_collator": data_collator,
+            "train_dataset": train_dataset,
+            "eval_dataset": eval_dataset,
+            "processing_class": processing_class,
+            "model_init": model_init,
+            "compute_loss_func": compute_loss_func,
+            "compute_metrics": compute_metrics,
+            "callbacks": [_Events(self), *(callbacks or ())],
+            "optimizers": optimizers,
+            "preprocess_logits_for_metrics": preprocess_logits_for_metrics,
+        }
+        super().__init__(args=args, **self.setup.trainer_arguments(given))
+        self.optimizer_cls_and_kwargs = optimizer_cls_and_kwargs  # which `Seq2SeqTrainer` would not take
+        devices.check_devices(self.model, self.accelerator, is_model_parallel=self.is_model_parallel)
+        self.checkpointer = Checkpointer(args, self.process_group, self.model, is_sharded=self.is_fsdp_enabled)
+        self.setup.load_data()
+        self.publisher.describe(self.model, self.tasks)
+
+    @property
+    def tasks(self) -> list[Task]:
+        return self.setup.tasks
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
-        model = super().call_model_init(trial)
-        if self._stock_script:
-            return model
-        network = self._assemble(model)
-        self._start_new_heads(network)
-        return network
+        return self.setup.init_model(super().call_model_init(trial))
 
-    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
+    # Training
+
+    def train(
+        self, resume_from_checkpoint: str | bool | None = None, trial: Any = None, *args: Any, **kwargs: Any
+    ) -> TrainOutput:
         """As `Trainer.train`, but an earlier run in `output_dir` is only ever continued or replaced on request."""
-        if not self._sources:
+        if not self.setup.sources:
             raise UserError("Training needs a train_dataset.")
-        try:
-            output = super().train(*args, **kwargs)
-        finally:
-            self._stepper = None  # frees the gradient buffers
-        output.metrics.update(self._holdout_scores())
+        if self.args.push_to_hub:
+            self.hub_model_id = self.publisher.open_repository(self.hub_model_id)
+        self.publisher.forget_scores()
+        resume = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        folder = compat.trial_folder(self, trial)
+        with self.checkpointer.training(folder, resume, self.setup.identity) as checkpoint:
+            try:
+                output = super().train(checkpoint and str(checkpoint), trial, *args, **kwargs)
+                # A signal may have come after the last step. The best model is in a checkpoint already.
+                self.after_step(
+                    folder, save=not (self.args.load_best_model_at_end and self.state.best_model_checkpoint)
+                )
+            finally:
+                if hasattr(self, "run"):
+                    self.run.end()
+        if scores := self.setup.holdout_scores():
+            self.log(dict(scores))
+        output.metrics.update(scores)
         return output
 
+    def hyperparameter_search(
+        self,
+        hp_space: Any = None,
+        compute_objective: Callable[[dict[str, float]], float] | None = None,
+        n_trials: int = 20,
+        direction: str | list[str] | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """As `Trainer`'s. Without an objective and a direction, the trial with the best model wins."""
+        objective, direction = search_objective(self.args, self.setup.best_metric, compute_objective, direction)
+        return super().hyperparameter_search(hp_space, objective, n_trials, direction, *args, **kwargs)
+
     def get_train_dataloader(self) -> DataLoader[Any]:
-        """Empty batches that only count steps. A loader reads ahead, so real rows are drawn in `training_step`."""
-        self._feed, self._choices = self._settle()
-        length = self._choices.planner.steps_per_epoch * self.args.gradient_accumulation_steps
-        ticks: Any = range(length)
-        return DataLoader(ticks, collate_fn=lambda _: {}, generator=torch.Generator())
+        return self.setup.dataloader(super().get_train_dataloader)
 
     def num_examples(self, dataloader: DataLoader[Any]) -> int:
-        if isinstance(dataloader.dataset, range):
-            return sum(len(source.rows) for source in self._sources)
+        if isinstance(getattr(dataloader, "dataset", None), range):
+            return sum(len(source.rows) for source in self.setup.sources)
         return super().num_examples(dataloader)
 
-    def _new_passes(self) -> Passes:
-        args, network = self.args, self._network()
-        obstacle = "NEFTune scales its noise by the padded length" if args.neftune_noise_alpha else None
-        if self.is_fsdp_enabled:
-            obstacle = "FSDP shards each task's gradient as it is computed"
-        engine, path = choose_engine(network, obstacle)
-        if self._on_any_rank(type(engine) is LoopEngine) and type(engine) is not LoopEngine:
-            engine, path = choose_engine(network, "the probe failed on another rank")
-        logger.log(logging.INFO if path.startswith("Fast") else logging.WARNING, path)
-        self._trainable = {parameter: parameter.requires_grad for parameter in network.parameters()}
-        smoothing, autocast = args.label_smoothing_factor, self.accelerator.autocast
-        return Passes(network, engine, self._team, seed=args.seed, label_smoothing=smoothing, autocast=autocast)
+    def set_initial_training_values(self, args: TrainingArguments, dataloader: DataLoader[Any]) -> tuple[Any, ...]:
+        """Stages before and after the user's schedule make the run longer."""
+        epochs, epoch_steps, examples, samples, *sizes, steps = super().set_initial_training_values(args, dataloader)
+        self.run = TrainingRun(self.setup, self.args, steps)
+        if (total := self.run.total_steps) != steps:
+            epochs, samples = -(-total // epoch_steps), samples * total // steps
+            self.run.distrust_validation(self.callback_handler)
+        return epochs, epoch_steps, examples, samples, *sizes, total
 
-    def _begin(self) -> None:
-        choices = self._choices
-        choices.log()
-        self._start_record()
-        passes = self._new_passes()
-        choices.planner.start(self.state.max_steps)
-        keep_apart = needs_task_gradients(choices.planner.signal)
-        step = Step(passes, self._feed, choices.method, choices.scaling, keep_apart=keep_apart)
-        for own in self._noisy:
-            finish = "none" if own.finish is None else own.finish
-            logger.info("%s: noise_method: %s, trusted_finish: %s", own.task.name, own.method.name, finish)
-        course = Course(
-            self._stages, self._noisy, self._feed, passes.engine.parameters, partial(look, passes), self._team
-        )
-        names = set(self.get_decay_parameter_names(self.model))
-        self._stepper = Stepper(
-            step, choices, course, [p for name, p in self.model.named_parameters() if name in names]
-        )
-        self._dense_parameters = sum(p.numel() for name, p in self.model.named_parameters() if "embed" not in name)
-        if (state := self._saved_run_state()) is not None:
-            self._stepper.load_state_dict(state)
+    def preparing_model(self) -> AbstractContextManager[None]:
+        return devices.preparing_model(self.model, self.accelerator, self.args)
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        steps = self.run.main_steps if self.is_in_train else num_training_steps
+        scheduler = super().create_scheduler(steps, optimizer)
+        if self.is_in_train:
+            self.run.learning_rates.start(optimizer or self.optimizer, scheduler)
+        return scheduler
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        # `Trainer` would train one more step on resuming a run that ended within an epoch.
+        finished = self.state.global_step >= self.state.max_steps
+        return super().get_batch_samples(epoch_iterator, 0 if finished else num_batches, device)
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """The last call of an accumulation window runs all its micro-batches, and leaves the update in `.grad`."""
-        assert self._stepper is not None
+        self.run.loader.receive(inputs, num_items_in_batch)
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
-        if any(parameter.requires_grad != was for parameter, was in self._trainable.items()):  # a callback's doing
-            self._stepper.step.use(self._new_passes())
-        course = self._stepper.course
-        begins = course.enter(self.state.global_step)
-        assert course.stage is not None
-        self._follow_stage(course.stage, begins=begins)
-        self._stepper.step.passes.model.train()
         if self.is_fsdp_enabled:
-            model.set_requires_gradient_sync(True)  # type: ignore[operator]
-        if callable(getattr(self.optimizer, "train", None)):
-            self.optimizer.train()
-        if self.args.torch_empty_cache_steps and self.state.global_step % self.args.torch_empty_cache_steps == 0:
-            clear_device_cache()
-        scaler = self.accelerator.scaler
-        loss_scale = None if scaler is None else scaler.scale(torch.ones((), device=self.args.device)).item()
-        result = self._stepper.compute_gradients(self.state.global_step, loss_scale)
-        tokens = sum(len(batch.rows.input_ids) for batches in result.micro_batches for batch in batches)
-        self.current_flos += 6.0 * tokens * self._dense_parameters
-        if self.args.include_num_input_tokens_seen != "no":
-            self.state.num_input_tokens_seen += int(self._team.total(torch.tensor(tokens)))
-        return torch.tensor(math.nan if result.non_finite else result.loss, device=self.args.device)
+            self.model.set_requires_gradient_sync(True)
+        loss, flos = self.run.compute_gradients(self.state, self.optimizer, self.accelerator.scaler)
+        self.current_flos += flos
+        return loss
 
-    def _clip_grad_norm(self, model: nn.Module) -> Tensor:
-        stepper = self._stepper
-        assert stepper is not None
-        as_assigned = stepper.choices.l2 != "coupled" and type(self).training_step is MultiTaskTrainer.training_step
-        if as_assigned and stepper.applies and self.accelerator.scaler is None and not self.is_fsdp_enabled:
-            return stepper.step.store.clip(self.args.max_grad_norm)
-        return super()._clip_grad_norm(model)
-
-    def _track_num_input_tokens(self, inputs: Any) -> None:
-        """`training_step` counts them."""
+    def clip_gradients(self) -> Tensor | None:
+        changed = type(self).training_step is not MultiTaskMixin.training_step  # a subclass may write anywhere
+        return None if changed or self.accelerator.scaler or self.is_fsdp_enabled else self.run.clip_gradients()
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if "loss" in logs and self._stepper is not None:
-            figures = self._stepper.figures()
-            logs.update({name: value for name, value in figures.items() if not (self._stock_script and "/" in name)})
+        is_step = "loss" in logs and self.is_in_train
+        if is_step:
+            logs.update(self.run.flush_metrics())
         super().log(logs, start_time)
-        if "loss" in logs and self._stepper is not None:  # saved with the state, but neither printed nor reported
-            self.state.log_history[-1].update(self._stepper.journal.flush_cosines())
+        if is_step:  # saved with the state, but neither printed nor reported
+            self.state.log_history[-1].update(self.run.step.metrics_logger.flush_cosines())
+
+    # Evaluating
+
+    def evaluate(
+        self,
+        eval_dataset: Any = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+        **generation: Any,
+    ) -> dict[str, float]:
+        """`<prefix>_<task>_<metric>`, with `<prefix>_loss` and `<prefix>_score` averaging the primary tasks."""
+        split = "test" if metric_key_prefix == "test" else "validation"
+        if not isinstance(eval_dataset, str | None):
+            self.setup.trusted.report_overlap(eval_dataset, split)
+        stock = partial(super().evaluate, eval_dataset, ignore_keys, metric_key_prefix, **generation)
+        metrics = self.setup.evaluate(stock, eval_dataset, metric_key_prefix, generation)
+        self._publish_scores(metrics, metric_key_prefix, eval_dataset)
+        return metrics
+
+    def predict(
+        self,
+        test_dataset: Any,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "test",
+        **generation: Any,
+    ) -> PredictionOutput:
+        """Logits and label ids as dictionaries by task, and the metrics of the tasks whose labels are there."""
+        self.setup.trusted.report_overlap(test_dataset, "test")
+        stock = partial(super().predict, test_dataset, ignore_keys, metric_key_prefix, **generation)
+        output = self.setup.predict(stock, test_dataset, metric_key_prefix, generation)
+        self._publish_scores(output.metrics, metric_key_prefix, test_dataset)
+        return output
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with devices.counting_rows_once(self):
+            return super().evaluation_loop(*args, **kwargs)
+
+    def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
+        """The last batches are filled up with repeated rows, which must not count in the loss."""
+        loss, logits, labels = super().prediction_step(model, inputs, *args, **kwargs)
+        if loss is not None and (rows := devices.real_rows(self.accelerator, self.args)):
+            loss, _, _ = super().prediction_step(model, {name: inputs[name][:rows] for name in inputs}, True)
+        return loss, logits, labels
+
+    def _publish_scores(self, metrics: Mapping[str, float], prefix: str, dataset: Any) -> None:
+        """Validation scores are those of the trainer's own `eval_dataset`, and test scores those named `test_…`."""
+        if prefix == "eval" and (dataset is None or dataset is self.eval_dataset or not self.eval_dataset):
+            self.publisher.add_validation(metrics, self.eval_dataset or dataset, self.state.global_step)
+        elif prefix == "test":
+            self.publisher.add_scores("test", metrics, prefix, self.eval_dataset if dataset is None else dataset)
+
+    # Saving and resuming
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        super().save_model(output_dir, _internal_call)
-        if self.args.should_save and self.state.global_step and not self._stock_script:
-            write_draws(Path(output_dir or self.args.output_dir), self._choices.planner.draws)
+        folder = Path(output_dir or self.args.output_dir).absolute()
+        self.publisher.add_settings(self.state.global_step)
+        self.checkpointer.save_model(self.model, folder, self._write_model)
+        self.publisher.keep_card_current(folder)
+        if self.args.push_to_hub and not _internal_call:
+            self._upload_or_warn(folder, "Model save")
 
-    def _run_state(self) -> dict[str, Any]:
-        assert self._stepper is not None
-        return self._stepper.state_dict()
+    def _write_model(self, folder: Path, state_dict: dict[str, Tensor]) -> None:
+        args, self.args = self.args, arguments_without_secrets(self.args)  # `Trainer` pickles them, token and all
+        try:
+            draws = self.run.methods.planner.draws if hasattr(self, "run") and self.state.global_step else None
+            self.setup.write_model(folder, state_dict, draws)
+        finally:
+            self.args = args
+        self.publisher.write_card(folder, is_new=True)
+
+    def save_checkpoint(self, folder: Path, *, resumable: bool = False) -> None:
+        if self.hp_search_backend is None:
+            self.store_flos()
+        resumable |= not self.args.save_only_model
+        callbacks = [*self.callback_handler.callbacks, self.control]
+        with self.checkpointer.saving(folder, self.state, callbacks, resumable=resumable) as (staged, checkpoint):
+            self.save_model(str(staged), _internal_call=True)
+            if resumable:
+                step_state, identity = self.run.step.state_dict(), self.setup.identity()
+                self.checkpointer.save_optimizer(staged, self.optimizer, self.lr_scheduler, step_state, identity)
+                compat.save_scaler_and_rng(self, staged)
+        if self.args.push_to_hub and self.args.hub_strategy == "every_save" and not self.checkpointer.is_interrupted:
+            self._upload_or_warn(checkpoint, f"Training in progress, step {self.state.global_step}")
+
+    def after_step(self, folder: Path, *, save: bool = True) -> None:
+        if self.checkpointer.any_rank_interrupted():
+            if save and self.checkpointer.resumable_step != self.state.global_step:
+                self.save_checkpoint(folder, resumable=True)
+            self.checkpointer.exit(self.state.global_step, folder)
+
+    def load_weights(self, checkpoint: Path) -> None:
+        self.checkpointer.load_weights(self.model, checkpoint)
+
+    def load_optimizer(self, checkpoint: Path) -> None:
+        self.checkpointer.load_optimizer(checkpoint, self.optimizer, self.lr_scheduler)
+
+    def load_best_weights(self) -> None:
+        if self.run.keeps_last_model:
+            self.state.best_model_checkpoint = None  # or `Trainer` would keep that checkpoint in place of the last
+        else:
+            self.checkpointer.load_best_weights(self.model, Path(self.state.best_model_checkpoint))
+            self.publisher.go_back_to(self.state.best_global_step, self.eval_dataset)
+
+    def save_metrics(self, split: str, metrics: dict[str, float], combined: bool = True) -> None:
+        if self.is_world_process_zero():
+            self.checkpointer.run_folder.save_metrics(split, metrics, combined=combined)
+
+    def save_state(self) -> None:
+        if self.is_world_process_zero():
+            self.checkpointer.run_folder.save_state(dataclasses.asdict(self.state))
+
+    # Publishing
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """Write the card into `output_dir`. Later cards, and those of exports, keep what is given here."""
+        self.publisher.add_metadata(*args, **kwargs)
+        if not self.checkpointer.run_folder.holds_other_model:
+            self.publisher.write_card(Path(self.args.output_dir))
+
+    def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
+        """Only check: the repository is made when training starts, so that building a trainer changes nothing."""
+        self.hub_model_id = self.publisher.check_repository(token)
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **card: Any,
+    ) -> CommitInfo | None:
+        """Save to `output_dir`, and upload its model files. Call it on every rank. `card` is `create_model_card`'s."""
+        if not blocking:
+            raise UserError("blocking=False cannot be used: a failed upload would go unnoticed. Leave it out.")
+        self.callback_handler.on_push_begin(self.args, self.state, self.control)
+        self.save_model(_internal_call=True)
+        self.create_model_card(**card)
+        self.init_hf_repo(token)
+        options = {"token": token, "revision": revision, "private": private, "commit_message": commit_message}
+        return self.publisher.upload(Path(self.args.output_dir), self.hub_model_id, **options)
+
+    def _upload_or_warn(self, folder: Path, message: str) -> None:
+        if self.is_world_process_zero():
+            self.callback_handler.on_push_begin(self.args, self.state, self.control)
+            self.publisher.upload_or_warn(folder, self.hub_model_id, message)
 
 
-class _Hooks(TrainerCallback):
+class MultiTaskTrainer(MultiTaskMixin, Trainer):
+    """Trains one backbone on several tasks, with each task's exact gradient at hand.
+
+    The arguments are `Trainer`'s. `model` may also be an id or a path. `train_dataset`, `eval_dataset`,
+    `data_collator` and `compute_metrics` are dictionaries keyed by task name, or one value for all tasks. Without
+    `tasks`, each dataset is one task. A stock task model with a tokenised dataset is trained and saved as it is.
+    `data_is_checked` skips the checks of `hf_mtl.checks`.
+    """
+
+    @wraps(MultiTaskMixin.__init__, assigned=())  # type: ignore[misc]  # for the class's signature
+    def __new__(cls, *given: Any, **named: Any) -> Self:
+        """With `Seq2SeqTrainingArguments` it is also the `Seq2SeqTrainer` that acts on them."""
+        generates = any(isinstance(value, Seq2SeqTrainingArguments) for value in (*given, *named.values()))
+        return super().__new__(_with_generation(cls) if generates and not issubclass(cls, Seq2SeqTrainer) else cls)  # type: ignore[arg-type]
+
+
+@cache
+def _with_generation(cls: type) -> type:
+    return type(cls.__name__, (cls, Seq2SeqTrainer), {"__module__": cls.__module__})
+
+
+class _Events(TrainerCallback):
     """The moments of `Trainer`'s loop that have no method to override."""
 
-    def __init__(self, trainer: MultiTaskTrainer) -> None:
+    def __init__(self, trainer: MultiTaskMixin) -> None:
         self._trainer = trainer
 
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self._trainer._begin()
+    def on_train_begin(self, args: Any, state: Any, *others: Any, model: nn.Module, **kwargs: Any) -> None:
+        trainer = self._trainer
+        state.compute_steps(args, state.max_steps)  # a resumed state holds the earlier run's intervals
+        trainer.run.begin(model, trainer.get_decay_parameter_names(model), trainer.checkpointer.saved_step_state())
+        trainer.publisher.describe(model, trainer.tasks)
+        trainer.publisher.add_training(trainer.run.methods, trainer.setup.noisy_tasks, trainer.train_dataset)
 
     def on_pre_optimizer_step(self, *args: Any, optimizer: Any, **kwargs: Any) -> None:
-        assert self._trainer._stepper is not None
-        self._trainer._stepper.before_optimizer(float(max(group["lr"] for group in optimizer.param_groups)))
+        self._trainer.run.step.before_optimizer(float(max(group["lr"] for group in optimizer.param_groups)))
 
     def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        assert self._trainer._stepper is not None
-        self._trainer._stepper.after_optimizer()
+        self._trainer.run.step.after_optimizer()
+        self._trainer.publisher.weights_changed()

@@ -167,8 +167,8 @@ class Gradients(TrainerCallback):
         trainer.add_callback(self)
 
     def on_pre_optimizer_step(self, *args, model, **kwargs):
-        self.stepper = self.trainer._stepper
-        store = self.stepper.step.store
+        self.step = self.trainer.run.step
+        store = self.step.combiner.store
         self.updates.append({p: p.grad.clone() for p in model.parameters() if p.grad is not None})
         self.slots.append([{p: g.clone() for p, g in store.gradient(slot).items()} for slot in range(store.slots)])
 

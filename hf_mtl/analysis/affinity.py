@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..step import Step, StepResult
+from ..step.combining import GradientCombiner, StepResult
 from .probe import Probe
 
 LOOK_AHEAD_EVERY = 10
@@ -17,8 +17,8 @@ def look_ahead(losses: Callable[[], np.ndarray], gradient: Mapping[Tensor, Tenso
     """The losses after a plain gradient step, which is then undone exactly."""
     with torch.no_grad():
         kept = {parameter: parameter.clone() for parameter in gradient}
-        for parameter, own in gradient.items():
-            parameter.sub_(own.to(parameter.dtype), alpha=rate)
+        for parameter, values in gradient.items():
+            parameter.sub_(values.to(parameter.dtype), alpha=rate)
         after = losses()
         for parameter, values in kept.items():
             parameter.copy_(values)
@@ -37,24 +37,24 @@ class Affinities(Probe):
     def start(self, steps: int) -> None:
         self._sums, self._counts = np.zeros((2, len(self.names), len(self.names)))
 
-    def observe(self, step: Step, result: StepResult, gram: np.ndarray, present: list[int]) -> None:
+    def observe(self, combiner: GradientCombiner, result: StepResult, gram: np.ndarray, present: list[int]) -> None:
         if self.first_order:
             affinities = gram / [result.losses[name] for name in result.units]
         elif result.number % LOOK_AHEAD_EVERY == 0:
-            affinities = self._try_steps(step, result)
+            affinities = self._try_steps(combiner, result)
         else:
             return
         self._sums[np.ix_(present, present)] += affinities
         self._counts[np.ix_(present, present)] += 1
 
-    def _try_steps(self, step: Step, result: StepResult) -> np.ndarray:
+    def _try_steps(self, combiner: GradientCombiner, result: StepResult) -> np.ndarray:
         def losses() -> np.ndarray:  # on the step's own rows, under its own dropout
-            sums = step.passes.losses(result.micro_batches, result.routes, [result.number])
+            sums = combiner.objective.losses(result.micro_batches, result.loss_weights, [result.number])
             return np.array([sums[name] for name in result.units])
 
         rate, before, rows = self.trainer.args.learning_rate, losses(), []
         for name in result.units:
-            gradient = step.store.gradient(result.routes[name].slot)
-            shared = {parameter: gradient[parameter] for parameter in step.store.shared if parameter in gradient}
+            gradient = combiner.store.gradient(result.loss_weights[name].slot)
+            shared = {parameter: gradient[parameter] for parameter in combiner.store.shared if parameter in gradient}
             rows.append(1 - look_ahead(losses, shared, rate / result.loss_scale) / before)
         return np.array(rows) / rate

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from datasets import Dataset
-from transformers import PrinterCallback, TrainingArguments
+from transformers import PrinterCallback, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import IntervalStrategy, SaveStrategy
 
 from ..atomic_write import write_json
@@ -23,14 +23,15 @@ from ..data.reading import as_dataset
 from ..data.writing import check_output, write_table
 from ..errors import UserError
 from ..modeling.loading import saved_model
-from ..noise import Labels, Lesson, NoiseMethod, Situation, StageName, View
+from ..noise import Labels, NoiseContext, NoiseMethod, StageData, StageName
 from ..noise.suspicion import Verdict, judge_classes, judge_label_sets, judge_numbers
 from ..places import source_name
 from ..recipe import DEFAULT_MODEL
+from ..step.model_outputs import model_outputs
+from ..step.noisy_tasks import NoisyTask, without_trusted_rows
+from ..step.task_objective import TaskObjective
 from ..tasks import Task
 from ..trainer import MultiTaskTrainer
-from ..training.looking import look
-from ..training.noisy_tasks import NoisyTask, without_trusted_rows
 from ..training.task_data import declared_tasks, resolved_tasks
 from . import audit_texts
 
@@ -101,26 +102,27 @@ def audit(
     enforce([problem for problem in check_data([task], {task.name: dataset}) if problem.is_error])
     with tempfile.TemporaryDirectory() as scratch:
         alone = dataclasses.replace(task, role="primary", weight=1.0, noise_method=None)
-        trainer = _Auditor(
+        trainer = MultiTaskTrainer(
             model, _brief(args, scratch), None, dataset, None, processing_class, tasks=[alone], trusted_dataset=checked
         )
-        trainer.remove_callback(PrinterCallback)
-        trainer.train()
-    labels = trainer.audited.labels
+        objective, noisy = _train_as_given(trainer)
+    labels = noisy.labels
     if task.spec.name in audit_texts.KINDS:
-        found = audit_texts.evidence(trainer._passes, trainer.audited, len(dataset))
+        found = audit_texts.evidence(objective, noisy, len(dataset))
         worst = np.nan_to_num(audit_texts.suspicion(found), nan=-1)
         rows = _ranked(dataset, worst, [None] * len(dataset))
         if "opposed" in found and "opposed" not in rows.column_names:
             shares = found["opposed"][list(rows["row"])].round(6).tolist()
             rows = rows.add_column("opposed", [None if math.isnan(share) else share for share in shares])
         return Audit(task, rows, None, [], len(labels.trusted_rows), found)
-    return _report(task, dataset, labels, _JUDGES[task.spec.name](trainer.view, labels))
+    return _report(
+        task, dataset, labels, _JUDGES[task.spec.name](model_outputs(objective, noisy, features=True), labels)
+    )
 
 
 def _brief(args: TrainingArguments | None, folder: str) -> MultiTaskConfig:
     """The user's settings, without anything that evaluates, saves or publishes."""
-    config = copy.copy(MultiTaskConfig.of(args) if args else MultiTaskConfig(folder))
+    config = MultiTaskConfig.of(copy.copy(args)) if args else MultiTaskConfig(folder)
     config.output_dir, config.report_to, config.resume_from_checkpoint = folder, [], None
     config.eval_strategy, config.save_strategy = IntervalStrategy.NO, SaveStrategy.NO
     config.push_to_hub = config.load_best_model_at_end = config.eval_on_start = False
@@ -134,31 +136,30 @@ class _AsGiven(NoiseMethod):
     def stages(self, steps: int, labels: Labels) -> dict[StageName, int]:
         return {"main": math.ceil(steps / 2)}
 
-    def lesson(self, stage: StageName, situation: Situation) -> Lesson:
-        return Lesson(situation.labels.training_rows, situation.labels.noisy)
+    def stage_data(self, stage: StageName, context: NoiseContext) -> StageData:
+        return StageData(context.labels.training_rows, context.labels.noisy)
 
 
-class _Auditor(MultiTaskTrainer):
-    """Keeps its view of all rows when training ends."""
+class _KeepObjective(TrainerCallback):
+    """Holds on to the run's objective, which the trainer frees."""
 
-    view: View
+    objective: Any
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        own = self._noisy[0] if self._noisy else without_trusted_rows(self._sources[0], _AsGiven())
-        self.audited: NoisyTask = dataclasses.replace(own, method=_AsGiven())
-        self._noisy = [self.audited]
+    def __init__(self, trainer: MultiTaskTrainer) -> None:
+        self._trainer = trainer
 
-    def _begin(self) -> None:
-        super()._begin()
-        assert self._stepper is not None
-        self._passes = self._stepper.step.passes
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        self.objective = self._trainer.run.step.objective
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        output = super().train(*args, **kwargs)
-        if self.audited.task.spec.name in _JUDGES:
-            self.view = look(self._passes, self.audited, features=True)
-        return output
+
+def _train_as_given(trainer: MultiTaskTrainer) -> tuple[TaskObjective, NoisyTask]:
+    setup, kept = trainer.setup, _KeepObjective(trainer)
+    noisy = setup.noisy_tasks[0] if setup.noisy_tasks else without_trusted_rows(setup.sources[0], _AsGiven())
+    setup.noisy_tasks = [noisy := dataclasses.replace(noisy, method=_AsGiven())]
+    trainer.remove_callback(PrinterCallback)
+    trainer.add_callback(kept)
+    trainer.train()
+    return kept.objective, noisy
 
 
 def _report(task: Task, dataset: Dataset, labels: Labels, verdict: Verdict) -> Audit:

@@ -10,7 +10,7 @@ import torch
 from datasets import Dataset
 from torch import Tensor
 
-from ..data.tokenizing import tokenize
+from ..batching.tokenizing import tokenize
 from ..errors import UserError
 from ..modeling.features import logits_and_features
 from ..modeling.loading import assemble, saved_model

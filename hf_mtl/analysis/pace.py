@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..step import Step, StepResult
+from ..step.combining import GradientCombiner, StepResult
 from .networks import subset_sums
 from .probe import Probe
 
@@ -25,7 +25,7 @@ class Pace(Probe):
         self._weights = np.array([task.weight for task in self.trainer.tasks])
         self._sums, self._counts = np.zeros((2, len(self.names) + 2, len(self.names)))
 
-    def observe(self, step: Step, result: StepResult, gram: np.ndarray, present: list[int]) -> None:
+    def observe(self, combiner: GradientCombiner, result: StepResult, gram: np.ndarray, present: list[int]) -> None:
         early = bool(self._counts[-2, present].min() < _FIRST_SHARE * self._steps)  # the first steps may be skipped
         late = result.number + 1 > (1 - _LAST_SHARE) * self._steps
         losses, weights = [result.losses[name] for name in result.units], self._weights[present]

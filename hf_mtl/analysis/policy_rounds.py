@@ -37,7 +37,7 @@ def improve_policy(recipe: Recipe, rounds: int = 2, *, entropy: float = 0.2, dra
         trainer, metrics = run(recipe.override(output_dir=str(folder), sampler=sampler))
         finished.append(Round(folder, {draw.task: draw.probability for draw in read_draws(folder)}, metrics))
         # An epoch's length depends on the policy, and rounds of unequal length could not be compared.
-        recipe = recipe.override(max_steps=trainer._schedule_steps)
+        recipe = recipe.override(max_steps=trainer.run.schedule_steps)
         sampler = {"name": "counterfactual", "run": str(folder), "entropy": entropy, "draws": draws}
         del trainer  # two models need not fit in memory
     return finished

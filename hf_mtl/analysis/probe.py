@@ -6,7 +6,7 @@ import numpy as np
 from transformers import TrainerCallback
 
 from ..methods.weighted_sum import Sum
-from ..step import Step, StepResult
+from ..step.combining import GradientCombiner, StepResult
 from ..trainer import MultiTaskTrainer
 
 
@@ -28,16 +28,15 @@ class Probe(TrainerCallback):
         self.start(self.trainer.state.max_steps)
 
     def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        stepper = self.trainer._stepper
-        assert stepper is not None
-        result = stepper.result
+        step = self.trainer.run.step
+        result = step.result
         if result.gram is not None and not result.non_finite and min(result.losses.values()) > 0:
-            self.observe(stepper.step, result, result.gram.numpy(), [self.names.index(name) for name in result.units])
+            self.observe(step.combiner, result, result.gram.numpy(), [self.names.index(name) for name in result.units])
 
     def start(self, steps: int) -> None:
         raise NotImplementedError
 
-    def observe(self, step: Step, result: StepResult, gram: np.ndarray, present: list[int]) -> None:
+    def observe(self, combiner: GradientCombiner, result: StepResult, gram: np.ndarray, present: list[int]) -> None:
         """`present` holds the places in `names` of the step's tasks, which are those of `gram`."""
         raise NotImplementedError
 

@@ -88,7 +88,7 @@ class Trials:
         """The number of steps, and each task's mean rows in a step under the sampler's initial policy."""
         with tempfile.TemporaryDirectory() as scratch:
             trainer = self._trainer(recipe, scratch)
-        planner, args = trainer._settle()[1].planner, trainer.args
+        planner, args = trainer.setup.plan()[1].planner, trainer.args
         steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * planner.steps_per_epoch)
         draws: Counter[str] = Counter()
         for step in range(_PLANNED_STEPS):
@@ -113,7 +113,7 @@ class Trials:
             shutil.rmtree(left)
         with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=folder) as scratch:
             trainer = self._trainer(recipe, scratch)
-            trainer.interruption.waits = False  # a checkpoint would go with the folder
+            trainer.checkpointer.interruption.waits = False  # a checkpoint would go with the folder
             if probe is not None:
                 probe.attach(trainer)
             trainer.train()

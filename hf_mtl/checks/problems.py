@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from ..errors import UserError
-from ..mistakes import raise_together
+from ..errors import UserError, raise_together
 
 logger = logging.getLogger("hf_mtl")
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
-from ..data.omissions import Omissions
-from ..data.tokenizing import tokenize
+from ..batching.omissions import Omissions
+from ..batching.tokenizing import tokenize
 from ..places import select_rows, source_name
 from ..tasks import Task, describe
 from ..tasks.sequence_kind import Omission

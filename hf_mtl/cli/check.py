@@ -3,7 +3,7 @@
 import argparse
 import logging
 
-from ..mistakes import raise_together
+from ..errors import raise_together
 from .console import library_messages
 from .recipes import add_recipe_arguments, given_recipe
 lazy from .. import recipe

@@ -9,10 +9,10 @@ from ..errors import UserError
 from .console import library_messages
 from .outputs import add_output_arguments
 from .saved_run import add_inference_arguments, loading_options
+lazy from ..batching.omissions import Omissions
+lazy from ..batching.tokenizing import NumberedRows
 lazy from ..data.files import JSON_LINES, split_name
-lazy from ..data.omissions import Omissions
 lazy from ..data.reading import Batch, read_batches
-lazy from ..data.tokenizing import NumberedRows
 lazy from ..data.writing import check_output, write_table
 lazy from ..modeling.inference import Pipeline, pipeline
 lazy from ..tasks import Task

@@ -115,7 +115,7 @@ class OnePassEngine(LoopEngine):
 
     def backward(self, forward: Forward, store: GradientStore) -> None:
         with kernels.replaced_forwards(self._forwards if store.slots > 1 else self._worth_it):
-            rounds = _rounds(forward(self._mark))
+            rounds = _rounds(forward(self._set_row_ids))
             for terms in rounds:
                 self._receive = partial(Record.accumulate, store=store, terms=terms)
                 _backpropagate(terms, last=terms is rounds[-1])
@@ -133,7 +133,7 @@ class OnePassEngine(LoopEngine):
         """
         records: list[Record] = []
         with kernels.replaced_forwards(self._forwards):
-            (term,) = forward(self._mark)
+            (term,) = forward(self._set_row_ids)
             self._receive = records.append
             _backpropagate([term], last=True)
         self._receive = None
@@ -151,7 +151,7 @@ class OnePassEngine(LoopEngine):
             record.rule.accumulate(store, term.slot, record.inputs, gradient)
         return alignments
 
-    def _mark(self, rows: np.ndarray) -> None:
+    def _set_row_ids(self, rows: np.ndarray) -> None:
         self._rows = rows
 
     def _tapped(self, rule: Rule, inputs: Tensor, *others: Any, **named: Any) -> Tensor:

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from .. import kernels
+from .parameters import ParameterTable
+from .process_group import ProcessGroup
 from .shards import from_local, is_sharded, local, whole
-from .team import Team
 
 _CHUNK = 8192
 
@@ -26,25 +27,21 @@ class GradientStore:
     """One gradient for each *slot*, usually a task. Fill it between `begin` and `finish`, then read it.
 
     The `shared` parameters lie in one [slots, width] matrix, the embedding `tables` last and with only the rows that
-    the step touched. The parameters of `heads` are kept for the slots that reach them alone.
+    the step touched. Task-specific parameters are kept for the slots that reach them alone.
 
     `finish` sums over ranks, and leaves each rank a share of the matrix's columns; only the combined gradient is
     gathered again. Parameters that FSDP has sharded arrive summed, and each rank holds its own shards throughout.
     """
 
     def __init__(
-        self,
-        shared: Sequence[Tensor],
-        heads: Sequence[Tensor],
-        tables: Collection[Tensor] = (),
-        team: Team | None = None,
+        self, parameters: ParameterTable, tables: Collection[Tensor] = (), process_group: ProcessGroup | None = None
     ) -> None:
-        self.shared = list(shared)
-        self._parameters = [*shared, *heads]
-        team = team or Team()
+        self.shared = shared = list(parameters.shared)
+        self._parameters = [*shared, *parameters.task_specific]
+        process_group = process_group or ProcessGroup()
         sharded = any(map(is_sharded, self._parameters))
-        self._replicas, self._head_shards = (Team(), team) if sharded else (team, Team())
-        self._team = team
+        self._replicas, self._shards = (ProcessGroup(), process_group) if sharded else (process_group, ProcessGroup())
+        self._process_group = process_group
         self._shapes = {parameter: local(parameter).shape for parameter in self._parameters}
         sparse = set(tables)
         self._lookups: dict[Tensor, list[tuple[int, Tensor, Tensor]]] = {p: [] for p in shared if p in sparse}
@@ -73,7 +70,7 @@ class GradientStore:
             # On CPU, the pages kept for table rows cost nothing until they are used.
             capacity = sum(self._shapes[parameter].numel() for parameter in self.shared) + self._replicas.size
             self._buffer = self._like.new_empty(slots, capacity)
-        self.heads: list[dict[Tensor, Tensor]] = [{} for _ in range(slots)]
+        self.task_specific: list[dict[Tensor, Tensor]] = [{} for _ in range(slots)]
         self._written: list[set[Tensor]] = [set() for _ in range(slots)]
         for lookups in self._lookups.values():
             lookups.clear()
@@ -85,12 +82,15 @@ class GradientStore:
         if parameter in self._columns:
             return self._buffer[slot, self._columns[parameter]].view(self._shapes[parameter]), fresh
         if fresh:
-            self.heads[slot][parameter] = self._like.new_empty(self._shapes[parameter])
-        return self.heads[slot][parameter], fresh
+            self.task_specific[slot][parameter] = self._like.new_empty(self._shapes[parameter])
+        return self.task_specific[slot][parameter], fresh
 
     def add(self, slot: int, parameter: Tensor, gradient: Tensor) -> None:
         if is_sharded(gradient):
-            gradient = local(gradient) * self._team.size  # FSDP averages
+            gradient = local(gradient) * self._process_group.size  # FSDP averages
+        if parameter in self._lookups:
+            ids = gradient.any(1).nonzero()[:, 0]
+            return self.add_rows(slot, parameter, ids, gradient[ids])
         place, fresh = self._place(slot, parameter)
         place.copy_(gradient) if fresh else place.add_(gradient)
 
@@ -125,10 +125,17 @@ class GradientStore:
             lookups.clear()
         for gradient in self._matrix:
             self._replicas.reduce_scatter(gradient)
-        heads = [head[parameter] for head in self.heads for parameter in self._parameters if parameter in head]
-        if self._replicas.size > 1 and heads:
-            totals = self._replicas.total(torch.cat([gradient.flatten() for gradient in heads]))
-            for gradient, total in zip(heads, totals.split([gradient.numel() for gradient in heads]), strict=True):
+        task_specific = [
+            gradients[parameter]
+            for gradients in self.task_specific
+            for parameter in self._parameters
+            if parameter in gradients
+        ]
+        if self._replicas.size > 1 and task_specific:
+            totals = self._replicas.sum(torch.cat([gradient.flatten() for gradient in task_specific]))
+            for gradient, total in zip(
+                task_specific, totals.split([gradient.numel() for gradient in task_specific]), strict=True
+            ):
                 gradient.copy_(total.view_as(gradient))
 
     def _agree_on_what_was_reached(self) -> None:
@@ -154,12 +161,12 @@ class GradientStore:
     def fold(self, source: int, slot: int, coefficient: float) -> None:
         """Add a multiple of one finished slot to another."""
         self._matrix[slot].add_(self._matrix[source], alpha=coefficient)
-        for parameter, gradient in self.heads[source].items():
-            self.heads[slot][parameter] = self.heads[slot].get(parameter, 0) + coefficient * gradient
+        for parameter, gradient in self.task_specific[source].items():
+            self.task_specific[slot][parameter] = self.task_specific[slot].get(parameter, 0) + coefficient * gradient
 
     def keep(self, slots: int) -> None:
         """Forget all but the first slots."""
-        self.slots, self._matrix, self.heads = slots, self._matrix[:slots], self.heads[:slots]
+        self.slots, self._matrix, self.task_specific = slots, self._matrix[:slots], self.task_specific[:slots]
 
     # Reading
 
@@ -174,8 +181,8 @@ class GradientStore:
         for parameter in self.shared:
             columns = self._columns[parameter]
             start = min(max(columns.start, share.start), columns.stop)
-            own = slice(start, max(start, min(columns.stop, share.stop)))
-            yield parameter, own, self._matrix[:, own]
+            span = slice(start, max(start, min(columns.stop, share.stop)))
+            yield parameter, span, self._matrix[:, span]
 
     def gram(self, *, per_tensor: bool = False) -> Tensor:
         """The slots' inner products over the shared parameters, [slots, slots] in float64 on the CPU.
@@ -188,36 +195,36 @@ class GradientStore:
             gram = torch.stack([_gram(block) for _, _, block in self._blocks()])
         else:
             gram = _gram(self._matrix[:, self._share])
-        return self._team.total(gram).cpu().double()
+        return self._process_group.sum(gram).cpu().double()
 
-    def head_dots(self, vectors: Sequence[Mapping[Tensor, Tensor]]) -> Tensor:
-        """Each slot's inner product with its own one of `vectors`, over the head parameters that both have."""
+    def task_specific_dots(self, vectors: Sequence[Mapping[Tensor, Tensor]]) -> Tensor:
+        """Each slot's inner product with its own one of `vectors`, over the task-specific parameters that both have."""
         dots = self._like.new_zeros(len(vectors))
         for slot, vector in enumerate(vectors):
-            for parameter, gradient in self.heads[slot].items():
+            for parameter, gradient in self.task_specific[slot].items():
                 if parameter in vector:
                     dots[slot] += gradient.flatten().dot(vector[parameter].flatten().to(gradient.dtype))
-        return self._head_shards.total(dots).cpu().double()
+        return self._shards.sum(dots).cpu().double()
 
     def dots(self, vector: Mapping[Tensor, Tensor]) -> Tensor:
-        """Each slot's inner product, heads included, with something shaped like a `snapshot`."""
+        """Each slot's inner product, over all parameters, with something shaped like a `snapshot`."""
         totals = self._like.new_zeros(self.slots)
-        for parameter, own, block in self._blocks():
-            values = vector[parameter].flatten()[own.start - self._columns[parameter].start :][: block.shape[1]]
+        for parameter, span, block in self._blocks():
+            values = vector[parameter].flatten()[span.start - self._columns[parameter].start :][: block.shape[1]]
             totals += block @ values.to(block.dtype)
-        return self._team.total(totals).cpu() + self.head_dots([vector] * self.slots)
+        return self._process_group.sum(totals).cpu() + self.task_specific_dots([vector] * self.slots)
 
     def weights(self) -> Iterator[tuple[Tensor, Tensor]]:
         """The parameters' present values, as far as this step's gradients reach."""
-        for parameter in dict.fromkeys([*self.shared, *(key for head in self.heads for key in head)]):
+        for parameter in dict.fromkeys([*self.shared, *(key for gradients in self.task_specific for key in gradients)]):
             rows = self._table_rows.get(parameter)
             yield parameter, local(parameter) if rows is None else local(parameter).index_select(0, rows)
 
     def snapshot(self) -> dict[Tensor, Tensor]:
         return {parameter: values.clone() for parameter, values in self.weights()}
 
-    def assign(self, coefficients: Tensor, head_factors: Sequence[float]) -> None:
-        """Set `.grad`: the slots combined by `coefficients`, and each head times its factor.
+    def assign(self, coefficients: Tensor, factors: Sequence[float]) -> None:
+        """Set `.grad`: the slots combined by `coefficients`, and each slot's task-specific gradients times its factor.
 
         The coefficients are [slots] or [parameters, slots]. A parameter that no slot reached keeps None, so that the
         optimiser leaves it alone.
@@ -225,39 +232,40 @@ class GradientStore:
         if self._combined is None:
             self._combined = self._like.new_empty(self._buffer.shape[1])
         combined = self._combined[: self._matrix.shape[1]]
-        spans = [own for _, own, _ in self._blocks()] if coefficients.ndim == 2 else [self._share]
-        for own, weights in zip(spans, coefficients.to(self._like).view(len(spans), self.slots), strict=True):
-            torch.mv(self._matrix[:, own].T, weights, out=combined[own])
-        heads = {
-            p: gradient * factor
-            for head, factor in zip(self.heads, head_factors, strict=True)
-            for p, gradient in head.items()
-        }
-        self._set_gradients(combined, heads)
+        spans = [span for _, span, _ in self._blocks()] if coefficients.ndim == 2 else [self._share]
+        for span, weights in zip(spans, coefficients.to(self._like).view(len(spans), self.slots), strict=True):
+            torch.mv(self._matrix[:, span].T, weights, out=combined[span])
+        task_specific: dict[Tensor, Tensor] = {}
+        for gradients, factor in zip(self.task_specific, factors, strict=True):
+            for parameter, gradient in gradients.items():  # tasks may have one in common
+                task_specific[parameter] = (
+                    gradient * factor + task_specific[parameter] if parameter in task_specific else gradient * factor
+                )
+        self._set_gradients(combined, task_specific)
 
     def assign_only_slot(self) -> None:
         """Let `.grad` be the one slot's gradient itself, which spares a copy and leaves nothing to read afterwards."""
-        self._set_gradients(self._matrix[0], self.heads[0])
+        self._set_gradients(self._matrix[0], self.task_specific[0])
 
-    def _set_gradients(self, shared: Tensor, heads: dict[Tensor, Tensor]) -> None:
-        for parameter, gradient in (self._unflatten(shared, None) | heads).items():
+    def _set_gradients(self, shared: Tensor, task_specific: dict[Tensor, Tensor]) -> None:
+        for parameter, gradient in (self._unflatten(shared, None) | task_specific).items():
             parameter.grad = from_local(gradient.to(parameter.dtype), parameter)
 
     def clip(self, max_norm: float) -> Tensor:
         """`clip_grad_norm_` for unsharded gradients as `assign` left them, skipping the tables' rows of zeros."""
         gradients = {p: p.grad for p in self._parameters if p.grad is not None}
-        rows = {table: own for table, own in self._table_rows.items() if table in gradients}
+        rows = {table: span for table, span in self._table_rows.items() if table in gradients}
         values = {p: gradient.index_select(0, rows[p]) if p in rows else gradient for p, gradient in gradients.items()}
         norm = torch.nn.utils.get_total_norm(values.values())
         if not norm.is_cpu or norm > max_norm:  # on an accelerator, looking would cost more than multiplying
             torch._foreach_mul_(list(values.values()), (max_norm / (norm + 1e-6)).clamp(max=1))
-            for table, own in rows.items():
-                gradients[table].index_copy_(0, own, values[table])
+            for table, span in rows.items():
+                gradients[table].index_copy_(0, span, values[table])
         return norm
 
     def gradient(self, slot: int) -> dict[Tensor, Tensor]:
         """One slot's whole gradient of every parameter that the step reached. It lasts until the next `begin`."""
-        shards = self._unflatten(self._matrix[slot], slot) | self.heads[slot]
+        shards = self._unflatten(self._matrix[slot], slot) | self.task_specific[slot]
         return {p: whole(from_local(shards[p], p)) for p in self._parameters if p in shards}
 
     def _unflatten(self, vector: Tensor, slot: int | None) -> dict[Tensor, Tensor]:

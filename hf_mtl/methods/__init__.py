@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..choices import choose
+from ..options import choose
 from .base import GradientMethod, LossScaling, Stateful, StepTasks
 from .fade import Fade
 from .l2 import cancel_growth_in_gradients, cancel_growth_in_update, tuning_free_l2

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..data.packing import Pack, Part
-from ..data.rows import Rows
+from ..batching.packing import PackedBatch, TaskInputs
+from ..batching.rows import Rows
 from ..tasks import Task
 from .model import MultiTaskModel
 from .padded import token_states
@@ -16,7 +16,7 @@ def logits_and_features(model: MultiTaskModel, rows: Rows, task: Task) -> tuple[
     Under `model.packing`, `prune` must be off.
     """
     outputs: list[Tensor] = []
-    pack = Pack([Part(rows, (task.name,))])
+    pack = PackedBatch([TaskInputs(rows, (task.name,))])
     backbone, padding = model.backbone, None if model.is_packing else model.padding(task)
     if backbone.config.is_encoder_decoder:
         backbone = backbone.get_encoder() if task.spec.tags_words else backbone.get_decoder()

@@ -13,8 +13,8 @@ import torch
 from transformers import GenerationConfig, PreTrainedModel
 
 from .. import kernels
-from ..data.omissions import Omissions
-from ..data.rows import Rows, RowSource
+from ..batching.omissions import Omissions
+from ..batching.rows import Rows, RowSource
 from ..tasks import Task
 from ..tasks.causal_lm import CausalLM, prompt_format
 from ..tasks.chat_template import PLAIN_CHAT_TEMPLATE, ChatRefused, ChatTemplate

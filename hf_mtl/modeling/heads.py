@@ -34,7 +34,7 @@ class _Computed:
         return None
 
 
-class Socket(nn.Module):
+class BackboneProxy(nn.Module):
     """Stands in for the shared backbone: calls it, or answers with hidden states that are already computed."""
 
     def __init__(self, target: nn.Module, replaced: nn.Module) -> None:
@@ -107,7 +107,7 @@ class Head(nn.Module):
         base = stock.base_model.named_parameters(remove_duplicate=False)
         tied = {parameter: ours[name] for name, parameter in base if name in ours}
         for name, part in self._parts.items():
-            self.stock._modules[name] = Socket(part, getattr(stock, name))
+            self.stock._modules[name] = BackboneProxy(part, getattr(stock, name))
         for module in self.stock.modules():
             module._parameters.update({name: tied[own] for name, own in module._parameters.items() if own in tied})
 
@@ -141,7 +141,7 @@ class Head(nn.Module):
         return bias if bias is not None and bias.requires_grad and not bias.any() else None
 
     @property
-    def sockets(self) -> list[Socket]:
+    def proxies(self) -> list[BackboneProxy]:
         return [getattr(self.stock, name) for name in self._parts]
 
     def whole(self) -> PreTrainedModel:
@@ -158,13 +158,13 @@ class Head(nn.Module):
             ids = torch.full((len(features), 1), end if isinstance(end, int) else 0, device=features.device)
             ids = ids[:, None] if choices else ids
             inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-            for socket in self.sockets:
-                socket.hidden = features[:, None]
+            for proxy in self.proxies:
+                proxy.hidden = features[:, None]
         try:
             output = self.stock(**inputs, return_dict=True)
         finally:
-            for socket in self.sockets:
-                socket.hidden = None
+            for proxy in self.proxies:
+                proxy.hidden = None
         logits = output.logits if "logits" in output else torch.stack([output.start_logits, output.end_logits], -1)
         return logits if features is None else logits.flatten(1)
 

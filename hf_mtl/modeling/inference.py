@@ -10,8 +10,17 @@ import torch
 from datasets import Dataset
 from pandas import DataFrame
 
-from ..data.omissions import Omissions
-from ..data.tokenizing import NumberedRows, Table, column_names, input_cells, input_key, row_count, take_rows, tokenize
+from ..batching.omissions import Omissions
+from ..batching.tokenizing import (
+    NumberedRows,
+    Table,
+    column_names,
+    input_cells,
+    input_key,
+    row_count,
+    take_rows,
+    tokenize,
+)
 from ..errors import UserError
 from ..tasks import Task, TaskKind, words
 from ..tasks.cells import is_blank
@@ -138,7 +147,7 @@ class Pipeline:
 
     def _answer(self, table: Table, group: list[Task], omissions: Omissions) -> Predictions:
         tokens, first = tokenize(table, group, self.model.tokenizer, with_labels=False, omissions=omissions), group[0]
-        if first.spec.language_model and not first.spec.hides_tokens:
+        if first.spec.language_model and not first.spec.masks_tokens:
             texts = generate(self.model, tokens, first, self.batch_size, range(len(tokens)), omissions)
             return {first.name: (texts, [None] * len(texts))}
         logits = row_logits(self.model, tokens, group, self.batch_size)

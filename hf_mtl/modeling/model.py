@@ -13,9 +13,10 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .. import kernels
-from ..data.packing import Mark, Pack, extended
-from ..data.rows import Rows, positions, starts
+from ..batching.packing import PackedBatch, SetRowIds, extended
+from ..batching.rows import Rows, positions, starts
 from ..errors import UserError, unknown
+from ..gradients.parameters import ParameterTable
 from ..gradients.shards import is_sharded
 from ..reporting.card import Record, write_stock_card
 from ..tasks import Task, TaskKind
@@ -29,7 +30,7 @@ from .padded import Padding, padded_outputs
 from .transfer import Bottleneck, align, new_alignment
 
 
-class Answer(NamedTuple):
+class HeadOutput(NamedTuple):
     """One task's output for one part of a pack. A tuple, so that FSDP finds its tensors."""
 
     part: int
@@ -131,8 +132,8 @@ class MultiTaskModel(nn.Module):
             raise UserError(
                 f"The model has a bottleneck of {self.bottleneck.down.out_features}. Leave the setting out."
             )
-        for socket in (socket for task in self.tasks for socket in self.head(task.name).sockets):
-            socket.narrow = self.bottleneck.forward
+        for proxy in (proxy for task in self.tasks for proxy in self.head(task.name).proxies):
+            proxy.narrow = self.bottleneck.forward
 
     def _require_plain_heads(self, what: str, tasks: Sequence[Task]) -> None:
         if (
@@ -156,15 +157,19 @@ class MultiTaskModel(nn.Module):
         """The stock models in the language-model heads."""
         return list(dict.fromkeys(self.head(task.name).stock for task in self.tasks if task.spec.language_model))
 
-    def trainable(self) -> tuple[list[Tensor], list[Tensor]]:
-        """The trainable parameters that tasks share, and those of the tasks' own heads."""
+    def parameter_table(self) -> ParameterTable:
+        """The backbone, the bottleneck and language-model heads are shared. Any other head is its task's."""
         parts = [
             self.backbone,
             self.bottleneck,
             *(self.head(task.name) for task in self.tasks if task.spec.language_model),
         ]
         shared = dict.fromkeys(p for part in parts if part is not None for p in part.parameters() if p.requires_grad)
-        return list(shared), [p for p in self.heads.parameters() if p.requires_grad and p not in shared]
+        by_task = {
+            task.name: [p for p in self.head(task.name).parameters() if p.requires_grad and p not in shared]
+            for task in self.tasks
+        }
+        return ParameterTable(list(shared), by_task)
 
     def task(self, name: str) -> Task:
         return self.tasks[self._position(name)]
@@ -245,24 +250,26 @@ class MultiTaskModel(nn.Module):
         finally:
             self._packed = None
 
-    def __call__(self, pack: Pack, *args: Any, **kwargs: Any) -> list[Answer]:
+    def __call__(self, pack: PackedBatch, *args: Any, **kwargs: Any) -> list[HeadOutput]:
         if self._packed is None and "padding" not in kwargs:
             for name in (name for part in pack.parts for name in part.tasks):
                 self.padding(self.task(name))  # a probe must not begin inside a pass that FSDP has begun
         return super().__call__(pack, *args, **kwargs)
 
-    def forward(self, pack: Pack, mark: Mark = lambda rows: None, padding: Padding | None = None) -> list[Answer]:
+    def forward(
+        self, pack: PackedBatch, set_row_ids: SetRowIds = lambda rows: None, padding: Padding | None = None
+    ) -> list[HeadOutput]:
         """Answer each part's tasks: from one packed pass inside `packing()`, otherwise from padded passes."""
         requests = [(number, self.task(name)) for number, part in enumerate(pack.parts) for name in part.tasks]
         if self._packed is None:
             outputs = [self._padded(pack.parts[number].rows, task, padding) for number, task in requests]
         else:
-            outputs = self._from_one_pass(self._packed, pack, requests, mark)
+            outputs = self._from_one_pass(self._packed, pack, requests, set_row_ids)
         answers = []
         for (number, task), output in zip(requests, outputs, strict=True):
             rows = pack.parts[number].rows
             unit_rows = pack.first_rows[number] + np.repeat(np.arange(len(rows)), rows.unit_counts(task.spec.per_word))
-            answers.append(Answer(number, task.name, self._by_unit(output.float(), rows, task), unit_rows))
+            answers.append(HeadOutput(number, task.name, self._by_unit(output.float(), rows, task), unit_rows))
         return answers
 
     def _padded(self, rows: Rows, task: Task, padding: Padding | None) -> Tensor:
@@ -275,7 +282,7 @@ class MultiTaskModel(nn.Module):
             return padded_outputs(head, self.backbone, rows, task, padding)
 
     def _from_one_pass(
-        self, packed: PackedPass, pack: Pack, requests: list[tuple[int, Task]], mark: Mark
+        self, packed: PackedPass, pack: PackedBatch, requests: list[tuple[int, Task]], set_row_ids: SetRowIds
     ) -> list[Tensor]:
         reads = [Read(number, task, self.read_tokens(pack.parts[number].rows, task)) for number, task in requests]
         alignments = [self.head(part.tasks[0]).alignment for part in pack.parts]  # an aligned task has its own part
@@ -283,9 +290,9 @@ class MultiTaskModel(nn.Module):
             if any(alignments):
                 embeddings = self.get_input_embeddings()
                 hooks.enter_context(
-                    embeddings.register_forward_hook(lambda m, i, out: align(out, pack, alignments, mark))
+                    embeddings.register_forward_hook(lambda m, i, out: align(out, pack, alignments, set_row_ids))
                 )
-            found = packed.features(pack, reads, mark)
+            found = packed.features(pack, reads, set_row_ids)
         outputs = []
         for (number, task, tokens), features in zip(reads, found, strict=True):
             rows, head = pack.parts[number].rows, self.head(task.name)
@@ -297,10 +304,10 @@ class MultiTaskModel(nn.Module):
             if task.spec.language_model:  # its product is the largest
                 spare = kernels.filler(len(tokens))
                 features = nn.functional.pad(features, (0, 0, 0, spare))
-                mark(pack.token_rows[extended(tokens, spare) + pack.first_tokens[number]])
+                set_row_ids(pack.token_rows[extended(tokens, spare) + pack.first_tokens[number]])
                 outputs.append(head(features))
             else:
-                mark(pack.token_rows[tokens + pack.first_tokens[number]])
+                set_row_ids(pack.token_rows[tokens + pack.first_tokens[number]])
                 outputs.append(head(features, choices=task.spec.reads == "sequences"))
         return outputs
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .. import kernels
-from ..data.packing import Mark, Pack, Part, extended
-from ..data.rows import starts
+from ..batching.packing import PackedBatch, SetRowIds, TaskInputs, extended
+from ..batching.rows import starts
 from ..tasks import Task
 from .attention import PACKED_ATTENTION, Buckets, Sequences, to_device
 from .families import Family, first_position
@@ -41,7 +41,7 @@ class PackedPass:
         self._family = family
         self._prunes = prune and family.tail is not None
         self._takes_token_types = takes_token_types(backbone)
-        self._wanted: tuple[np.ndarray, Tensor, Mark] | None = None
+        self._wanted: tuple[np.ndarray, Tensor, SetRowIds] | None = None
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -59,23 +59,27 @@ class PackedPass:
     def _in_last_layer(self, path: str) -> nn.Module:
         return self._backbone.get_submodule(path.format(last=self._backbone.config.num_hidden_layers - 1))
 
-    def features(self, pack: Pack, reads: Sequence[Read], mark: Mark) -> list[Tensor]:
+    def features(self, pack: PackedBatch, reads: Sequence[Read], set_row_ids: SetRowIds) -> list[Tensor]:
         """The backbone's output [tokens, width] for each read."""
         if self._backbone.config.is_encoder_decoder:
-            hidden, places = self._encode_and_decode(pack, reads, mark)
+            hidden, places = self._encode_and_decode(pack, reads, set_row_ids)
         else:
-            hidden, places = self._encode(pack, [read.tokens + pack.first_tokens[read.part] for read in reads], mark)
+            hidden, places = self._encode(
+                pack, [read.tokens + pack.first_tokens[read.part] for read in reads], set_row_ids
+            )
         return [hidden.index_select(0, self._tensor(own)) for own in places]
 
-    def _encode(self, pack: Pack, reads: list[np.ndarray], mark: Mark) -> tuple[Tensor, list[np.ndarray]]:
+    def _encode(
+        self, pack: PackedBatch, reads: list[np.ndarray], set_row_ids: SetRowIds
+    ) -> tuple[Tensor, list[np.ndarray]]:
         inputs = {"input_ids": pack.input_ids, "position_ids": _position_ids(pack, first_position(self._backbone))}
         if pack.token_type_ids is not None and self._takes_token_types:
             inputs["token_type_ids"] = pack.token_type_ids
         wanted = np.unique(np.concatenate([[0], *reads]))
         wanted = extended(wanted, kernels.filler(len(wanted)))  # nothing reads the repeats
-        self._wanted, run = None, self._run(pack, mark)
+        self._wanted, run = None, self._run(pack, set_row_ids)
         if self._prunes and len(wanted) < len(pack.input_ids):
-            self._wanted = pack.token_rows[wanted], self._tensor(wanted), mark
+            self._wanted = pack.token_rows[wanted], self._tensor(wanted), set_row_ids
             reads = [wanted.searchsorted(tokens) for tokens in reads]
             if self._family.last_attention:
                 run.buckets.last = self._in_last_layer(self._family.last_attention), wanted
@@ -87,11 +91,13 @@ class PackedPass:
     def _keep_wanted_tokens(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
         if self._wanted is None:
             return None
-        rows, tokens, mark = self._wanted
-        mark(rows)
+        rows, tokens, set_row_ids = self._wanted
+        set_row_ids(rows)
         return tuple(states.index_select(1, tokens) for states in inputs)
 
-    def _encode_and_decode(self, pack: Pack, reads: Sequence[Read], mark: Mark) -> tuple[Tensor, list[np.ndarray]]:
+    def _encode_and_decode(
+        self, pack: PackedBatch, reads: Sequence[Read], set_row_ids: SetRowIds
+    ) -> tuple[Tensor, list[np.ndarray]]:
         """A tagger reads the encoder. The decoder gets each target, or for other heads the input again, shifted."""
         translated = {read.part for read in reads if read.task.spec.has_target_sequence}
         decoded = {read.part for read in reads if not _reads_encoder(read.task)}
@@ -101,13 +107,15 @@ class PackedPass:
             sides[0].append(~odd if number in translated else np.full(len(odd), True))
             sides[1].append(odd if number in translated else np.full(len(odd), number in decoded))
         source, target = (
-            Pack([Part(part.rows.only(kept), part.tasks) for part, kept in zip(pack.parts, side, strict=True)])
+            PackedBatch(
+                [TaskInputs(part.rows.only(kept), part.tasks) for part, kept in zip(pack.parts, side, strict=True)]
+            )
             for side in sides
         )
-        encoding = self._run(source, mark)
+        encoding = self._run(source, set_row_ids)
         hidden = self._backbone.encoder(encoding, self._tensor(source.input_ids)[None])[0]
         if decoded:
-            decoding = self._run(target, mark)
+            decoding = self._run(target, set_row_ids)
             own = np.concatenate([np.full(kept.sum(), number in decoded) for number, kept in enumerate(sides[0])])
             keys = Sequences(starts(source.lengths)[own], source.lengths[own], len(source.input_ids))
             cross = encoding._replace(buckets=Buckets(_sequences(target), self._backbone.device, keys))
@@ -124,15 +132,15 @@ class PackedPass:
             )
         return hidden[0], places
 
-    def _run(self, pack: Pack, mark: Mark) -> Run:
-        mark(pack.token_rows)
-        return Run(pack, Buckets(_sequences(pack), self._backbone.device), mark)
+    def _run(self, pack: PackedBatch, set_row_ids: SetRowIds) -> Run:
+        set_row_ids(pack.token_rows)
+        return Run(pack, Buckets(_sequences(pack), self._backbone.device), set_row_ids)
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return to_device(values, self._backbone.device)
 
 
-def _position_ids(pack: Pack, first: int) -> np.ndarray:
+def _position_ids(pack: PackedBatch, first: int) -> np.ndarray:
     """Models that count from their padding id also skip that token where a text spells it out."""
     if not first or not (skipped := pack.input_ids == first - 1).any():
         return pack.position_ids + first
@@ -141,7 +149,7 @@ def _position_ids(pack: Pack, first: int) -> np.ndarray:
     return np.where(skipped, first - 1, pack.position_ids + first - since_start)
 
 
-def _sequences(pack: Pack) -> Sequences:
+def _sequences(pack: PackedBatch) -> Sequences:
     return Sequences(starts(pack.lengths), pack.lengths, len(pack.input_ids))
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..data.rows import Rows
+from ..batching.rows import Rows
 from ..tasks import Task
 from .attention import to_device
 from .heads import Head

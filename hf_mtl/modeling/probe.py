@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import GenerationConfig
 
-from ..data.packing import Pack, Part
-from ..data.rows import Rows, positions
+from ..batching.packing import PackedBatch, TaskInputs
+from ..batching.rows import Rows, positions
 from ..gradients.shards import reshard
 from ..tasks import Task
 from ..tasks.base import ABSENT
@@ -64,7 +64,7 @@ def made_up(model: MultiTaskModel, task: Task, lengths: Sequence[int], seed: int
     else:
         pair = "a" if task.text_pair and not task.spec.language_model else None
         frame, special = tokenizer("a", pair, return_special_tokens_mask=True), tokenizer.all_special_ids
-    if task.spec.language_model and not task.spec.hides_tokens:
+    if task.spec.language_model and not task.spec.masks_tokens:
         frame.pop("token_type_ids", None)
     # Not only the first ids: those are often untrained, and a text of them can magnify rounding a thousandfold.
     vocab_size = getattr(config, "vocab_size", None) or len(tokenizer or ())
@@ -112,7 +112,7 @@ def _agree(model: MultiTaskModel, found: Tensor, expected: Tensor) -> bool:
 
 
 def _logits(model: MultiTaskModel, task: Task, rows: Rows, padding: Padding = Padding.ALONE) -> Tensor:
-    return model(Pack([Part(rows, (task.name,))]), padding=padding)[0].logits
+    return model(PackedBatch([TaskInputs(rows, (task.name,))]), padding=padding)[0].logits
 
 
 def _logits_and_states(model: MultiTaskModel, task: Task, rows: Rows, padding: Padding) -> list[Tensor]:
@@ -148,12 +148,12 @@ def exact_padding(model: MultiTaskModel, task: Task, choices: Sequence[Padding] 
 def packs_exactly(model: MultiTaskModel) -> bool:
     """Whether a packed pass gives the answers of the stock models."""
     tasks = unlike_tasks(model)
-    parts = [Part(made_up(model, task, [longest(model, task), 6]), (task.name,)) for task in tasks]
+    parts = [TaskInputs(made_up(model, task, [longest(model, task), 6]), (task.name,)) for task in tasks]
     with probing(model):
         try:
-            expected = model(Pack(parts), padding=Padding.ALONE)
+            expected = model(PackedBatch(parts), padding=Padding.ALONE)
             with model.packing():
-                found = model(Pack(parts))
+                found = model(PackedBatch(parts))
         except torch.OutOfMemoryError:
             raise
         except Exception:
@@ -197,7 +197,7 @@ def require_sound(model: MultiTaskModel, task: Task) -> None:
         logits = _logits(model, task, rows)
         if logits.isfinite().all() and not _agree(model, _logits(model, task, rows), logits):
             raise cannot_serve(task, model.config, "it answers one row in different ways")
-        if task.spec.language_model and not task.spec.hides_tokens and task.text != "input_ids":
+        if task.spec.language_model and not task.spec.masks_tokens and task.text != "input_ids":
             _require_causal(model, task, rows, logits)
             _require_plain_loss(model, task, rows)
             if not model.is_sharded:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 
 from .. import kernels
-from ..data.packing import Mark, Pack
+from ..batching.packing import PackedBatch, SetRowIds
 from .attention import Bias, Buckets, to_device
 
 Forwards = dict[nn.Module, Callable[..., Any]]
@@ -22,19 +22,19 @@ Forwards = dict[nn.Module, Callable[..., Any]]
 class Run(NamedTuple):
     """A pack on its way through a stack of layers."""
 
-    pack: Pack
+    pack: PackedBatch
     buckets: Buckets
-    mark: Mark
+    set_row_ids: SetRowIds
 
 
 def _distance_bias(table: nn.Module, classify: Callable[[Tensor], Tensor], run: Run) -> Bias:
     """One bias for each head and class of distance. `classify` takes key positions minus query positions."""
-    pack, buckets, mark = run
+    pack, buckets, set_row_ids = run
     longest = int(pack.lengths.max())
     classes = classify(torch.arange(longest - 1, -longest, -1, device=buckets.device))
-    mark(np.repeat(pack.sequence_rows, len(classes)))
+    set_row_ids(np.repeat(pack.sequence_rows, len(classes)))
     values = table(classes.repeat(len(pack.lengths))).view(len(pack.lengths), len(classes), -1).transpose(1, 2)
-    mark(pack.token_rows)
+    set_row_ids(pack.token_rows)
     biases = []
     for bucket, members in enumerate(buckets.members):
         places = to_device(buckets.distances(bucket) + longest - 1, buckets.device)
@@ -75,17 +75,17 @@ class _Relations(NamedTuple):
 
 
 def _relations(encoder: Any, run: Run) -> _Relations:
-    pack, buckets, mark = run
+    pack, buckets, set_row_ids = run
     span, longest = len(encoder.rel_embeddings.weight) // 2, int(pack.lengths.max())
     later = encoder.get_rel_pos(torch.empty(1, longest, 1))[0, :, 0].numpy()  # the classes of distances 0, 1, …
     ids = np.clip(np.concatenate([-later[:0:-1], later]) + span, 0, 2 * span - 1)
     used = torch.arange(ids[0], ids[-1] + 1, device=buckets.device)
     rows = np.repeat(pack.first_rows, len(used))
-    mark(rows)
+    set_row_ids(rows)
     embeddings = encoder.rel_embeddings(used.repeat(len(pack.parts)))
     if "layer_norm" in encoder.norm_rel_ebd:
         embeddings = encoder.LayerNorm(embeddings)
-    mark(pack.token_rows)
+    set_row_ids(pack.token_rows)
 
     @cache
     def lookup(bucket: int) -> tuple[Tensor, slice, Tensor]:
@@ -117,7 +117,7 @@ def deberta(backbone: Any) -> Forwards:
         scale = (module.attention_head_size * (1 + len(terms))) ** -0.5
         bias = None
         if rel_embeddings is not None and terms:
-            run.mark(rel_embeddings.rows)
+            run.set_row_ids(rel_embeddings.rows)
             embeddings, prefix = module.pos_dropout(rel_embeddings.embeddings), "" if module.share_att_key else "pos_"
             layers = {term: getattr(module, prefix + ("key_proj" if term == "c2p" else "query_proj")) for term in terms}
             tables = {
@@ -126,7 +126,7 @@ def deberta(backbone: Any) -> Forwards:
                 .permute(0, 2, 3, 1)
                 for term, layer in layers.items()
             }
-            run.mark(run.pack.token_rows)
+            run.set_row_ids(run.pack.token_rows)
             bias = partial(_disentangled_bias, tables, rel_embeddings)
         dropout = module.dropout.p * module.training
         return run.buckets.attend(*states, scale=scale, dropout=dropout, bias=bias).flatten(2), None
@@ -175,7 +175,7 @@ def t5(backbone: Any) -> Forwards:
 
 
 def _on_other_tokens(forward: Callable[[Tensor], Tensor], other: Any, run: Run, states: Tensor) -> Tensor:
-    run.mark(other.pack.token_rows)
+    run.set_row_ids(other.pack.token_rows)
     output = forward(states)
-    run.mark(run.pack.token_rows)
+    run.set_row_ids(run.pack.token_rows)
     return output

@@ -10,11 +10,11 @@ import torch
 from datasets import Dataset
 from torch import Tensor
 
-from ..data.hiding import hide_tokens
-from ..data.packing import Pack, Part
-from ..data.rows import RowSource
-from ..data.table import TokenTable
-from ..data.tokenizing import Table, input_cells, tokenize
+from ..batching.masking import mask_tokens
+from ..batching.packing import PackedBatch, TaskInputs
+from ..batching.rows import RowSource
+from ..batching.table import TokenTable
+from ..batching.tokenizing import Table, input_cells, tokenize
 from ..errors import UserError
 from ..places import source_name
 from ..tasks import Task, label_cells, label_column, score
@@ -63,9 +63,9 @@ def row_logits(
         for batch in batches:
             batch = batch[np.argsort(index[batch], kind="stable")]  # a source keeps the order of rising numbers
             rows = table.take(index[batch])
-            if tasks[0].spec.hides_tokens and rows.targets:
-                rows = hide_tokens(rows, rows.index[:, None], model.tokenizer)
-            for task, answer in zip(tasks, model(Pack([Part(rows, names)])), strict=True):
+            if tasks[0].spec.masks_tokens and rows.targets:
+                rows = mask_tokens(rows, rows.index[:, None], model.tokenizer)
+            for task, answer in zip(tasks, model(PackedBatch([TaskInputs(rows, names)])), strict=True):
                 logits[task.name].append(task.spec.summarize(task, answer.logits, rows.targets.get(task.name)).cpu())
                 owners[task.name].append(batch[answer.unit_rows])
     found = {}
@@ -94,7 +94,7 @@ def decode(
     """Each row's prediction and score."""
     if isinstance(task.spec, QuestionAnswering):
         return task.spec.answers(task, model.tokenizer, input_cells(task, dataset), logits)
-    if task.spec.hides_tokens:
+    if task.spec.masks_tokens:
         assert model.tokenizer is not None
         rows = logits.split(unit_counts(table, task))
         fillers = [[model.tokenizer.decode([token]).strip() for token in own[:, 1].long().tolist()] for own in rows]

@@ -13,6 +13,7 @@ from typing import Any
 
 import transformers
 from pydantic import TypeAdapter
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import (
@@ -84,7 +85,8 @@ def save(folder: Path, model: MultiTaskModel, state: Mapping[str, Tensor]) -> No
         backbone.save_pretrained(staged, state_dict=adapters.base_state(shared))
         if adapters.has_adapter(backbone):
             adapters.write_adapter(staged, backbone, shared)
-        save_file({name: state[name].contiguous() for name in _own_names(model)}, staged / HEADS)
+        ties = {name: first for name, first in _first_names(model).items() if name != first}
+        save_file({name: state[name].contiguous() for name in _own_names(model)}, staged / HEADS, ties)
         for stock in _generators(model):
             stock.generation_config.save_pretrained(staged)
         if tokenizer is not None:
@@ -142,6 +144,11 @@ def _read_heads(folder: Path, model: MultiTaskModel) -> None:
         for name in saved.keys() - _own_names(model):  # a checkpoint may keep apart what its config says is tied
             layer, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(layer), attribute, nn.Parameter(saved[name].clone()))
+        with safe_open(folder / HEADS, "pt") as file:
+            ties = file.metadata() or {}
+        for name in ties.keys() & _own_names(model):  # heads that the user has tied
+            layer, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(layer), attribute, model.get_parameter(ties[name]))
         model.load_state_dict({name: saved[name] for name in _own_names(model)}, strict=False)
     if adapters.has_adapter(model.backbone):
         adapters.fit_heads(model.backbone, model.language_models)

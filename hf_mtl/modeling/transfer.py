@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..data.packing import Mark, Pack
+from ..batching.packing import PackedBatch, SetRowIds
 
 
 def new_alignment(backbone: PreTrainedModel) -> nn.Linear:
@@ -18,15 +18,17 @@ def new_alignment(backbone: PreTrainedModel) -> nn.Linear:
     return layer
 
 
-def align(embeddings: Tensor, pack: Pack, alignments: Sequence[nn.Module | None], mark: Mark) -> Tensor:
+def align(
+    embeddings: Tensor, pack: PackedBatch, alignments: Sequence[nn.Module | None], set_row_ids: SetRowIds
+) -> Tensor:
     """Apply each part's alignment, if it has one, to its tokens."""
     bounds = np.append(pack.first_tokens, embeddings.shape[1])
     pieces = list(embeddings.split(np.diff(bounds).tolist(), 1))
     for part, alignment in enumerate(alignments):
         if alignment is not None:
-            mark(pack.token_rows[bounds[part] : bounds[part + 1]])
+            set_row_ids(pack.token_rows[bounds[part] : bounds[part + 1]])
             pieces[part] = alignment(pieces[part]).to(embeddings.dtype)
-    mark(pack.token_rows)
+    set_row_ids(pack.token_rows)
     return torch.cat(pieces, 1)
 
 

@@ -3,25 +3,25 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..choices import choose
+from ..options import choose
 from .auto import Auto
-from .base import Labels, Lesson, NoiseMethod, Situation, StageName, View
+from .base import Labels, ModelOutputs, NoiseContext, NoiseMethod, StageData, StageName
 from .correction import Correction
 from .finish import Finish, trusted_finish
-from .steering import Masking, Projection
+from .gradient_based import Masking, Projection
 
 __all__ = [
     "Auto",
     "Correction",
     "Finish",
     "Labels",
-    "Lesson",
     "Masking",
+    "ModelOutputs",
+    "NoiseContext",
     "NoiseMethod",
     "Projection",
-    "Situation",
+    "StageData",
     "StageName",
-    "View",
     "noise_method",
     "trusted_finish",
 ]

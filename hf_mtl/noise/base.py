@@ -46,7 +46,7 @@ class Labels:
 
 
 @dataclass
-class Lesson:
+class StageData:
     """What a noisy task trains on in one stage."""
 
     rows: np.ndarray  # one pass of its stream; a row may occur several times
@@ -55,7 +55,7 @@ class Lesson:
 
 
 @dataclass
-class View:
+class ModelOutputs:
     """The model's outputs for all units, training and trusted."""
 
     logits: Tensor
@@ -63,16 +63,16 @@ class View:
 
 
 @dataclass
-class Situation:
+class NoiseContext:
     """What a method may use to plan a stage."""
 
     labels: Labels
-    look: Callable[..., View]  # runs the model as it is now; `features=True` asks for those too
+    predict: Callable[..., ModelOutputs]  # runs the model as it is now; `features=True` asks for those too
     memory: dict[str, Tensor] = field(default_factory=dict)  # the method's notes, which checkpoints keep
 
 
 class NoiseMethod:
-    """How a task's trusted rows steer its noisy ones. Methods hold options only; state goes in `Situation.memory`."""
+    """How a task's trusted rows steer its noisy ones. It holds options only; state goes in `NoiseContext.memory`."""
 
     name = "custom"
     citation = ""
@@ -88,24 +88,24 @@ class NoiseMethod:
         """The stages that it needs before the finish, and their lengths, for a schedule of `steps`."""
         return {"main": steps}
 
-    def lesson(self, stage: StageName, situation: Situation) -> Lesson:
+    def stage_data(self, stage: StageName, context: NoiseContext) -> StageData:
         """Called as each stage but the finish begins, also those that only another task's method asked for."""
-        return Lesson(situation.labels.training_rows)
+        return StageData(context.labels.training_rows)
 
-    def steers(self, step: int, steps: int) -> bool:
+    def uses_gradient(self, step: int, steps: int) -> bool:
         """Whether the trusted rows' gradient acts on this step of the main stage."""
         return False
 
-    def finish_weight(self, situation: Situation) -> float:
+    def finish_weight(self, context: NoiseContext) -> float:
         """How much of what an automatic finish changed in the weights is kept.
 
         Rows that were picked as suspects are those that the model gets wrong, and training on them alone can turn
         it upside down. So this is how typical the trusted rows are of the training rows.
         """
-        labels = situation.labels
+        labels = context.labels
         if not labels.classes or (labels.repeats < 0).all():
             return 1.0
-        return typicality(situation.look().logits.log_softmax(1), labels)
+        return typicality(context.predict().logits.log_softmax(1), labels)
 
 
 def typicality(log_probabilities: Tensor, labels: Labels) -> float:

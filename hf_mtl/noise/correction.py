@@ -7,7 +7,7 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
-from .base import Labels, Lesson, NoiseMethod, Situation, StageName
+from .base import Labels, NoiseContext, NoiseMethod, StageData, StageName
 from .finish import Finish
 from .posterior import normalised, soft
 
@@ -41,18 +41,18 @@ class Correction(NoiseMethod):
     def stages(self, steps: int, labels: Labels) -> dict[StageName, int]:
         return {"warm_up": math.ceil(self.warm_up * steps), "calibration": Finish().steps(labels), "main": steps}
 
-    def lesson(self, stage: StageName, situation: Situation) -> Lesson:
-        labels = situation.labels
+    def stage_data(self, stage: StageName, context: NoiseContext) -> StageData:
+        labels = context.labels
         if stage == "warm_up":
-            return Lesson(labels.training_rows)
+            return StageData(labels.training_rows)
         if stage == "calibration":
-            return Finish().lesson(situation)
+            return Finish().stage_data(context)
         if stage == "main":
             assert labels.classes is not None
-            logits = situation.look().logits[: len(labels.noisy)]
+            logits = context.predict().logits[: len(labels.noisy)]
             doubtful = ~labels.repeated & (labels.noisy >= 0)
             targets = soft(labels.checked(), labels.classes)
             probabilities = (logits[doubtful] / self.temperature).softmax(1)
             targets[doubtful], _ = corrected(probabilities, labels.noisy[doubtful], self.rounds)
-            situation.memory["targets"] = targets
-        return Lesson(labels.training_rows, situation.memory["targets"])
+            context.memory["targets"] = targets
+        return StageData(labels.training_rows, context.memory["targets"])

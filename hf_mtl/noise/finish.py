@@ -9,9 +9,9 @@ import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
-from ..choices import build
 from ..errors import unknown
-from .base import Labels, Lesson, Situation
+from ..options import build
+from .base import Labels, NoiseContext, StageData
 from .posterior import soft
 
 
@@ -21,16 +21,16 @@ class Finish:
     batch_size: PositiveInt = 32
     learning_rate_factor: PositiveFloat = 0.5
 
-    def lesson(self, situation: Situation) -> Lesson:
+    def stage_data(self, context: NoiseContext) -> StageData:
         """The trusted rows, under the method's own beliefs about the training rows if it left any as `targets`."""
-        labels, rows = situation.labels, situation.labels.trusted_rows
-        targets = situation.memory.get("targets")
+        labels, rows = context.labels, context.labels.trusted_rows
+        targets = context.memory.get("targets")
         if targets is not None:
             rows = trusted_and_stand_ins(labels, targets)
         elif labels.classes and not np.isin(labels.noisy[labels.noisy >= 0], labels.trusted).all():
-            probabilities = situation.look().logits[: len(labels.noisy)].softmax(1)
+            probabilities = context.predict().logits[: len(labels.noisy)].softmax(1)
             rows = trusted_and_stand_ins(labels, soft(labels.checked(), labels.classes) * (1 + probabilities) / 2)
-        return Lesson(rows, targets, min(self.batch_size, len(rows)))
+        return StageData(rows, targets, min(self.batch_size, len(rows)))
 
     def steps(self, labels: Labels) -> int:
         return math.ceil(self.epochs * max(len(labels.trusted_rows) / self.batch_size, 1))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .base import Labels, View, typicality
+from .base import Labels, ModelOutputs, typicality
 
 _CHUNK = 4096
 _CALIBRATION_UNITS = 3000  # ample for two weights and a bias
@@ -31,7 +31,7 @@ def normalised(weights: Tensor) -> Tensor:
     return functional.normalize(weights, p=1, dim=1, eps=1e-30)
 
 
-def unit_features(view: View) -> Tensor:
+def unit_features(view: ModelOutputs) -> Tensor:
     """One centred vector of length 1 for each unit."""
     assert view.features is not None
     centred = functional.normalize(view.features - view.features.mean(0), dim=2)

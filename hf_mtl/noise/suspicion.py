@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .base import Labels, View
+from .base import Labels, ModelOutputs
 from .posterior import (
     left_out_ridge,
     noisy_log_probabilities,
@@ -30,7 +30,7 @@ class Verdict:
     wrong: Tensor  # adds up to the estimated number of wrong labels
 
 
-def judge_classes(view: View, labels: Labels) -> Verdict:
+def judge_classes(view: ModelOutputs, labels: Labels) -> Verdict:
     """Trusted rows, if there are any, add a second opinion of equal weight."""
     features, units = unit_features(view), len(labels.noisy)
     log_noisy = noisy_log_probabilities(view.logits, features, labels.noisy)
@@ -70,7 +70,7 @@ def confidently_other(probabilities: Tensor, given: Tensor) -> Tensor:
     return elsewhere * (given @ (sizes / (placed @ given).clamp(min=1)))
 
 
-def judge_label_sets(view: View, labels: Labels) -> Verdict:
+def judge_label_sets(view: ModelOutputs, labels: Labels) -> Verdict:
     """A row is as suspect as the label, present or absent, that the model disputes most."""
     expected = _expected(view.logits.sigmoid(), view, labels).clamp(1e-6, 1 - 1e-6)
     present, absent = labels.noisy == 1, labels.noisy == 0
@@ -82,7 +82,7 @@ def judge_label_sets(view: View, labels: Labels) -> Verdict:
     return Verdict(suspicion, expected.logit(), torch.maximum(wrong.any(1).float(), _overruled(labels)))
 
 
-def judge_numbers(view: View, labels: Labels) -> Verdict:
+def judge_numbers(view: ModelOutputs, labels: Labels) -> Verdict:
     """Suspicion reaches a half three robust standard deviations from the expected value."""
     expected = _expected(view.logits, view, labels)
     distances = (expected - labels.noisy)[:, 0].abs()
@@ -92,7 +92,7 @@ def judge_numbers(view: View, labels: Labels) -> Verdict:
     return Verdict(suspicion, expected, (suspicion > 0.5).float())
 
 
-def _expected(outputs: Tensor, view: View, labels: Labels) -> Tensor:
+def _expected(outputs: Tensor, view: ModelOutputs, labels: Labels) -> Tensor:
     """The training units' targets by the model and a left-out ridge, moved towards what the trusted units show."""
     features, units = unit_features(view), len(labels.noisy)
     labelled = (~labels.noisy[:, 0].isnan()).nonzero()[:, 0]

@@ -11,9 +11,8 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 lazy from datasets import Dataset
 
 from ..data.files import Source, require_path, split_name
-from ..errors import UserError
+from ..errors import UserError, raise_together
 from ..limits import MAX_TASKS, TOO_MANY_TASKS
-from ..mistakes import raise_together
 from ..redaction import without_secrets
 from .keys import SPLITS, setting_keys, task_keys, unknown_keys
 from .yaml_files import read_yaml
@@ -48,7 +47,7 @@ class Recipe:
         settings, folder = read_yaml(path), path.resolve().parent
         if not isinstance(settings, dict):
             raise UserError(f"{path} is not a recipe. It needs `key: value` lines, with `tasks:` among them.")
-        mistakes = unknown_keys(str(path), settings, [*setting_keys(), "tasks"])
+        mistakes = unknown_keys(str(path), settings, [*setting_keys(settings), "tasks"])
         entries = settings.pop("tasks", None)
         if not isinstance(entries, list) or not entries or not all(isinstance(entry, dict) for entry in entries):
             needs = f"{path} needs `tasks:`, a list of entries such as `- {{name: topic, train: train.csv}}`."
@@ -114,7 +113,7 @@ class Recipe:
     def override(self, /, **settings: Any) -> Recipe:
         """A copy with these settings in place of its own. Any key of a recipe but `tasks` may be among them."""
         origin = f"{self.origin} or its flags" if settings else self.origin
-        raise_together(unknown_keys(origin, settings, setting_keys()))
+        raise_together(unknown_keys(origin, settings, setting_keys(settings)))
         model = _typed("`model_name_or_path`", settings.pop("model_name_or_path", self.model_name_or_path), str)
         share = settings.pop("validation_share", self.validation_share)
         share = _typed("`validation_share`", share, float | None)

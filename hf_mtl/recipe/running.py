@@ -8,9 +8,9 @@ from typing import Any
 
 from datasets import Dataset
 
+from ..batching.tokenizing import token_batches
 from ..checks import Problem, Report, check_data, collecting, enforce, summarize
 from ..config import MultiTaskConfig
-from ..data.tokenizing import token_batches
 from ..errors import UserError
 from ..modeling.loading import saved_model
 from ..places import source_name
@@ -122,9 +122,9 @@ def run(recipe: Recipe) -> tuple[MultiTaskTrainer, dict[str, float]]:
             *(name, rows, len(prepared.files["train"][name])),
         )
     trainer = prepared.build_trainer()
-    with trainer.run_folder.held():
-        trainer.run_folder.refuse_foreign_results()
-        with trainer.interruption.deferred():  # a trained model is saved before Ctrl-C has its way
+    with trainer.checkpointer.run_folder.held():
+        trainer.checkpointer.run_folder.refuse_foreign_results()
+        with trainer.checkpointer.interruption.deferred():  # a trained model is saved before Ctrl-C has its way
             metrics = dict(trainer.train().metrics)
             trainer.save_model(_internal_call=True)  # any upload waits for the scores
             trainer.save_state()

@@ -42,7 +42,7 @@ def _example(task: Task, mask: str = "pipe.model.tokenizer.mask_token") -> str:
         return f"({_TEXT}, {_CHOICES})"
     if task.spec.name == "question_answering":
         return '("Who wrote it?", "The letter was written by a sailor.")'
-    if task.spec.hides_tokens:
+    if task.spec.masks_tokens:
         return f'f"An example {{{mask}}}."'
     if task.spec.name == "causal_lm":
         return _CHAT if task.prompt_format == "chat" or column_key(task.text or "") in CHAT_COLUMNS else _TEXT

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..choices import choose
+from ..options import choose
 from .all_tasks import AllTasks
 from .base import SIGNALS, Arm, Outcome, TaskSampler
 from .counterfactual import Counterfactual

@@ -1,5 +1,1 @@
-"""One optimiser step: a plan in; `.grad` and a `StepResult` out."""
-
-from .step import Step, StepResult
-
-__all__ = ["Step", "StepResult"]
+"""One optimiser step, from the sampler's plan to `.grad`. Nothing here knows of `Trainer`."""

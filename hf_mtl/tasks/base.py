@@ -26,7 +26,7 @@ class TaskKind:
     metric_names: tuple[str, ...] = ()  # the keys of `metrics`, which `Task.metric` may name
     auto_model: Any  # the stock `AutoModelFor…` class whose head the task trains and exports
     language_model = False  # its head is the backbone's pretrained one, shared with other tasks of the kind
-    hides_tokens = False  # units are drawn anew on each pass, and hidden from the input
+    masks_tokens = False  # units are drawn anew on each pass, and hidden from the input
     has_target_sequence = False  # a row's second sequence goes to the decoder
 
     def __init_subclass__(cls) -> None:

@@ -48,11 +48,11 @@ def infer_layout(task: Task, dataset: Dataset) -> Task | None:
     elif task.spec.reads == "tokens":
         task.text, task.text_pair = task.text or named("question"), task.text_pair or named("context", "passage")
         task.label = task.label or named("answers", "answer")
-    elif not task.spec.hides_tokens and not task.text and (pair := paired(_PROMPTS | _SOURCES)):
+    elif not task.spec.masks_tokens and not task.text and (pair := paired(_PROMPTS | _SOURCES)):
         task.text, task.label = pair
     else:
         task.text = task.text or named(*CHAT_COLUMNS) or infer_text(task, dataset, False)
-        if task.spec.hides_tokens:
+        if task.spec.masks_tokens:
             task.label = task.text
         elif task.label is None:
             answer = named(*(_PROMPTS | _SOURCES).get(column_key(task.text), ()))

@@ -13,7 +13,7 @@ class MaskedLM(LanguageKind):
     """Every ordinary token is a unit until some are drawn to be hidden. To answer a text, its mask tokens are."""
 
     name = "masked_lm"
-    hides_tokens = True
+    masks_tokens = True
     auto_model = AutoModelForMaskedLM
 
     def unfit_for(self, config: Any) -> str | None:

@@ -1,1 +1,1 @@
-"""The parts that `MultiTaskTrainer` wires into `Trainer`."""
+"""The objects that `MultiTaskMixin` hands its work to: set-up, one run, evaluation, checkpoints and publishing."""

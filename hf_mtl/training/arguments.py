@@ -2,10 +2,13 @@
 
 import dataclasses
 import logging
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from transformers import TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 
+from ..config import MultiTaskConfig
 from ..data.writing import check_folder
 from ..errors import UserError
 
@@ -25,7 +28,7 @@ _REFUSED = {
     "use_liger_kernel": "its fused layers hide the tasks' gradients",
     "auto_find_batch_size": "the global batch defines a run; lower the batch size and raise accumulation instead",
 }
-# A stock script's evaluation honours these. Its training has nothing for them to do.
+# These act on `Trainer`'s data loaders and evaluation loop, which tasks do not use.
 _STOCK_ONLY = {
     "dataloader_num_workers": _NO_LOADER,
     "dataloader_persistent_workers": _NO_LOADER,
@@ -56,27 +59,48 @@ def check_destinations(args: TrainingArguments) -> None:
         raise UserError(f"`report_to` names {min(absent)!r}, which is no installed logger. Install or remove it.")
 
 
-def check_arguments(args: TrainingArguments, *, stock_script: bool) -> None:
+def check_task_arguments(args: TrainingArguments) -> None:
+    _check_arguments(args, _REFUSED | _STOCK_ONLY)
+    _refuse_set(args, _GENERATION, "to a stock script")
+    if args.train_sampling_strategy not in ("random", "sequential"):
+        raise UserError(
+            f"train_sampling_strategy={args.train_sampling_strategy!r} has no use: rows are packed without padding. "
+            "Choose 'random' or 'sequential'."
+        )
+
+
+def check_stock_arguments(args: TrainingArguments) -> None:
+    _check_arguments(args, _REFUSED)
+    if isinstance(args, MultiTaskConfig):  # in any other class, fields of these names are the script's own
+        _refuse_set(args, ("max_length", "bottleneck", "model_init_kwargs"), "with tasks")
+
+
+def is_overridden(trainer: Any, method: str) -> bool:
+    return not getattr(getattr(trainer, method), "__module__", "").startswith(("transformers.", "hf_mtl."))
+
+
+def refuse_overrides(trainer: Any, methods: Iterable[str], reason: str) -> None:
+    """Refuse a subclass whose methods would never be called."""
+    for method in methods:
+        if is_overridden(trainer, method):
+            raise UserError(f"{type(trainer).__name__} overrides {method}, but {reason} instead.")
+
+
+def _refuse_set(args: TrainingArguments, names: Iterable[str], where: str) -> None:
+    for name in names:
+        if getattr(args, name, None):
+            raise UserError(f"{name} applies only {where}. Leave it out.")
+
+
+def _check_arguments(args: TrainingArguments, refused: Mapping[str, str]) -> None:
     check_destinations(args)
     defaults = {field.name: field.default for field in dataclasses.fields(TrainingArguments)}
-    for name, reason in (_REFUSED if stock_script else _REFUSED | _STOCK_ONLY).items():
+    for name, reason in refused.items():
         value = getattr(args, name, None)
         if name in defaults and (not value if defaults[name] is True else value) and value != defaults[name]:
             raise UserError(f"{name} cannot be used with MultiTaskTrainer: {reason}. Leave it out.")
     if args.accelerator_config.split_batches:
         raise UserError("split_batches is not supported: the batch size is each device's. Divide it yourself.")
-    for name in ("max_length", "bottleneck", "model_init_kwargs") if stock_script else _GENERATION:
-        if getattr(args, name, None):
-            raise UserError(
-                f"{name} applies only {'with tasks' if stock_script else 'to a stock script'}. Leave it out."
-            )
-    if args.train_sampling_strategy not in ("random", "sequential"):
-        problem = (
-            f"train_sampling_strategy={args.train_sampling_strategy!r} has no use: rows are packed without padding"
-        )
-        if not stock_script:
-            raise UserError(f"{problem}. Choose 'random' or 'sequential'.")
-        logger.warning("%s, in random order.", problem)
     if args.hub_strategy in ("checkpoint", "all_checkpoints"):
         raise UserError("hub_strategy cannot upload checkpoints: only model files go. Choose 'every_save' or 'end'.")
     if "lomo" in str(args.optim) or "layerwise" in str(args.optim):

@@ -10,34 +10,20 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import EvalPrediction
 
-from ..data.rows import RowSource
-from ..data.table import TokenTable
-from ..gradients.shards import reshard
-from ..gradients.team import Team
+from ..batching.table import TokenTable
+from ..gradients.process_group import ProcessGroup
 from ..modeling.model import MultiTaskModel
-from ..modeling.scoring import require_labels, row_logits, task_scores, unit_counts
+from ..modeling.scoring import require_labels, task_scores, unit_counts
+from ..step.model_outputs import gathered_logits
 from ..tasks import BLANK, Task, headline, label_column
 from .task_data import sharing_input
 from .tokens import Tokenizer
 
 
-def shared_logits(
-    model: MultiTaskModel, source: RowSource, tasks: Sequence[Task], team: Team, batch_size: int | None
-) -> dict[str, Tensor]:
-    """Each task's logits for all rows. Every row counts on exactly one rank, and every rank gets all of them."""
-    own = np.array_split(np.arange(len(source)), team.size)[team.rank]
-    # FSDP needs equally many passes on all ranks, so a rank that is one row short runs a spare one.
-    spare = np.zeros(-(-len(source) // team.size) - len(own), dtype=np.int64)
-    logits = row_logits(model, source, tasks, batch_size, np.concatenate([own, spare]), len(spare))
-    reshard(model)
-    shards = team.gather(logits)
-    return {task.name: torch.cat([shard[task.name] for shard in shards]) for task in tasks}
-
-
-def spread_over(team: Team, function: Callable[[np.ndarray], list[str]], rows: int) -> list[str]:
+def spread_over(process_group: ProcessGroup, function: Callable[[np.ndarray], list[str]], rows: int) -> list[str]:
     """Each rank takes its own rows, and every rank gets all results."""
-    own = function(np.array_split(np.arange(rows), team.size)[team.rank])
-    return [item for shard in team.gather(own) for item in shard]
+    local = function(np.array_split(np.arange(rows), process_group.size)[process_group.rank])
+    return [item for shard in process_group.gather(local) for item in shard]
 
 
 class EvaluationSet:
@@ -74,10 +60,10 @@ class EvaluationSet:
         logits = {task.name: torch.zeros(units[task.name], task.spec.outputs(task)) for task in self.labelled}
         return list(self.scores(model, logits, spread=lambda generate, rows: ["text"] * rows))
 
-    def logits(self, model: MultiTaskModel, team: Team, batch_size: int) -> dict[str, Tensor]:
+    def logits(self, model: MultiTaskModel, process_group: ProcessGroup, batch_size: int) -> dict[str, Tensor]:
         logits = {}
         for group in self._groups:
-            logits.update(shared_logits(model, self.tables[group[0].name], group, team, batch_size))
+            logits.update(gathered_logits(model, self.tables[group[0].name], group, process_group, batch_size))
         return logits
 
     def scores(self, model: MultiTaskModel, logits: Mapping[str, Tensor], **options: Any) -> dict[str, float]:
@@ -91,10 +77,10 @@ class EvaluationSet:
             )
             for task in self.labelled
         ]
-        scores = {f"{task.name}_{name}": value for task, own in by_task for name, value in own.items()}
-        if primary := [(task, own) for task, own in by_task if task.primary]:
-            scores["loss"] = float(np.mean([own["loss"] for _, own in primary]))
-            scores["score"] = float(np.mean([headline(task, own) for task, own in primary]))
+        scores = {f"{task.name}_{name}": value for task, found in by_task for name, value in found.items()}
+        if primary := [(task, found) for task, found in by_task if task.primary]:
+            scores["loss"] = float(np.mean([found["loss"] for _, found in primary]))
+            scores["score"] = float(np.mean([headline(task, found) for task, found in primary]))
         return scores
 
     def arrays(self, task: Task, logits: Tensor, preprocess: Callable[..., Any] | None = None) -> EvalPrediction:

@@ -8,8 +8,8 @@ from typing import Any
 
 from ..config import MultiTaskConfig
 from ..hub import is_hub_id
-from .choices import Choices
-from .noisy_tasks import NoisyTask
+from ..step.noisy_tasks import NoisyTask
+from ..step.resolving import Methods
 
 _SETTINGS = (
     *("learning_rate", "lr_scheduler_type", "warmup_steps", "optim", "weight_decay", "max_grad_norm"),
@@ -24,13 +24,15 @@ def settings(args: MultiTaskConfig, steps: int) -> dict[str, Any]:
     return {"steps": steps} | {name: values[name] for name in _SETTINGS}
 
 
-def methods(choices: Choices, noisy: Sequence[NoisyTask]) -> list[tuple[str, str, str]]:
+def methods(resolved: Methods, noisy_tasks: Sequence[NoisyTask]) -> list[tuple[str, str, str]]:
     """Each setting, the choice with its options, and its citation."""
-    chosen = {"sampler": choices.planner.sampler, "loss_scaling": choices.scaling, "gradient_method": choices.method}
-    chosen |= {f"noise_method of {own.task.name}": own.method for own in noisy}
+    chosen = {"sampler": resolved.planner.sampler, "loss_scaling": resolved.scaling, "gradient_method": resolved.method}
+    chosen |= {f"noise_method of {noisy.task.name}": noisy.method for noisy in noisy_tasks}
     rows = [(setting, f"{one.name} {_options(one)}".strip(), one.citation) for setting, one in chosen.items()]  # type: ignore[attr-defined]
-    rows += [(f"trusted_finish of {own.task.name}", _options(own.finish), "") for own in noisy if own.finish]
-    return rows + [("tuning_free_l2", choices.l2, "")] * (choices.l2 != "off")
+    rows += [
+        (f"trusted_finish of {noisy.task.name}", _options(noisy.finish), "") for noisy in noisy_tasks if noisy.finish
+    ]
+    return rows + [("tuning_free_l2", resolved.l2, "")] * (resolved.l2 != "off")
 
 
 def _options(choice: Any) -> str:
@@ -56,6 +58,6 @@ def dataset_id(dataset: Any) -> str | None:
 
 def finite_scores(metrics: Mapping[str, Any], prefix: str) -> dict[str, float]:
     """The scores that have this prefix, without it."""
-    own = {key.removeprefix(f"{prefix}_"): value for key, value in metrics.items() if key.startswith(f"{prefix}_")}
-    numbers = {name: float(value) for name, value in own.items() if isinstance(value, int | float)}
+    prefixed = {key.removeprefix(f"{prefix}_"): value for key, value in metrics.items() if key.startswith(f"{prefix}_")}
+    numbers = {name: float(value) for name, value in prefixed.items() if isinstance(value, int | float)}
     return {name: value for name, value in numbers.items() if name not in _SPEEDS and math.isfinite(value)}

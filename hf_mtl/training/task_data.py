@@ -8,12 +8,12 @@ from typing import Any
 
 from datasets import Dataset, Value
 
-from ..data.collating import CollatedRows, Features
-from ..data.feed import Source
+from ..batching.collating import CollatedRows, Features
+from ..batching.masking import mask_tokens
+from ..batching.sources import DataSource
+from ..batching.tokenizing import input_key
 from ..data.header import COMPARED_ROWS, refuse_data_as_names
-from ..data.hiding import hide_tokens
 from ..data.reading import as_dataset
-from ..data.tokenizing import input_key
 from ..errors import UserError, unknown
 from ..tasks import Task, check_names, load_metrics, resolve_task
 from ..tasks.sequence_kind import SequenceKind, text_of
@@ -116,7 +116,7 @@ def sources(
     datasets: Mapping[str, Dataset],
     collators: Mapping[str, Any],
     noisy: Collection[str] = (),
-) -> list[Source]:
+) -> list[DataSource]:
     """Tokenise the rows of each group of tasks once. A noisy task draws rows by its own rules, so it stays alone."""
     alone = {*collators, *noisy}
     found = []
@@ -128,11 +128,11 @@ def sources(
         collator = collators.get(first.name)
         if collator and isinstance(first.spec, SequenceKind):
             raise first.error(f"{first.spec.name} lays out its own rows. Give it no data_collator.")
-        if first.spec.hides_tokens and first.name in noisy:
+        if first.spec.masks_tokens and first.name in noisy:
             raise first.error("masked_lm has no labels that could be wrong. Give it no trusted rows.")
-        hide = partial(hide_tokens, tokenizer=tokenizer.tokenizer) if first.spec.hides_tokens else None
+        mask = partial(mask_tokens, tokenizer=tokenizer.tokenizer) if first.spec.masks_tokens else None
         found.append(
-            Source(CollatedRows(Features(table, first), collator, first) if collator else table, group, hide=hide)
+            DataSource(CollatedRows(Features(table, first), collator, first) if collator else table, group, mask=mask)
         )
         if len(group) > 1:
             logger.info("%s share their rows and encoder pass.", " and ".join(task.name for task in group))

@@ -10,11 +10,11 @@ import pyarrow as pa
 from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 
-from ..data.omissions import Omissions
-from ..data.table import TokenTable
-from ..data.tokenizing import token_batches, tokenize
+from ..batching.omissions import Omissions
+from ..batching.table import TokenTable
+from ..batching.tokenizing import token_batches, tokenize
 from ..errors import UserError
-from ..gradients.team import Team
+from ..gradients.process_group import ProcessGroup
 from ..places import source_name
 from ..tasks import Task
 
@@ -22,27 +22,29 @@ from ..tasks import Task
 class Tokenizer:
     """Tokens go to a mapped file if the dataset is on disk, or if several ranks would each hold a copy."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, team: Team, local_rank: int, folder: str) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, process_group: ProcessGroup, local_rank: int, folder: str
+    ) -> None:
         self.tokenizer = tokenizer
-        self._team = team
-        self._writer = team.rank - local_rank  # the first rank on this machine
+        self._process_group = process_group
+        self._writer = process_group.rank - local_rank  # the first rank on this machine
         self._folder = folder
 
     def __call__(self, dataset: Dataset, tasks: Sequence[Task], split: str | None = "training") -> TokenTable:
         """Rows that are cut are reported as rows of the `split`, if one is named."""
         omissions = Omissions()
         table = self._table(dataset, tasks, omissions)
-        if split and self._team.rank == 0:
+        if split and self._process_group.rank == 0:
             source = source_name(dataset, "")
             omissions.report(len(dataset), f"{split} rows" + f" from {source}" * bool(source))
         return table
 
     def _table(self, dataset: Dataset, tasks: Sequence[Task], omissions: Omissions) -> TokenTable:
-        if self._team.size == 1 and not dataset.cache_files:
+        if self._process_group.size == 1 and not dataset.cache_files:
             return tokenize(dataset, tasks, self.tokenizer, omissions=omissions)
         path, problem = None, None
         try:
-            if self._team.rank == self._writer:
+            if self._process_group.rank == self._writer:
                 os.makedirs(self._folder, exist_ok=True)
                 handle, path = tempfile.mkstemp(".arrow", "_tokens", self._folder)
                 os.close(handle)
@@ -50,11 +52,11 @@ class Tokenizer:
                     self._write(path, dataset, tasks, omissions)
                 except UserError as error:  # the other ranks are waiting, and must stop too
                     problem = error
-            written, problem = self._team.gather((path, problem))[self._writer]
+            written, problem = self._process_group.gather((path, problem))[self._writer]
             if problem is not None:
                 raise problem
             table = TokenTable(list(pa.ipc.open_stream(pa.memory_map(written))), tasks)
-            self._team.gather(None)
+            self._process_group.gather(None)
             return table
         finally:
             # The mapping outlives the name, so not even a kill leaves users' tokens behind. Windows keeps the file.

@@ -37,8 +37,8 @@ class TrustedData:
         """Warn of trusted rows that also occur in this "validation" or "test" data."""
         if self._tasks:
             names = {task.name for task in self._tasks}
-            own = {name: data[name] for name in names & set(data)} if isinstance(data, Mapping) else data
-            other = {split: datasets_by_task(f"the {split} data", own, self._tasks)}
+            theirs = {name: data[name] for name in names & set(data)} if isinstance(data, Mapping) else data
+            other = {split: datasets_by_task(f"the {split} data", theirs, self._tasks)}
             found = check_data(self._tasks, {}, trusted=self._given, **other)
             enforce([problem for problem in found if problem.split == "trusted" and problem not in self._problems])
 
@@ -148,5 +148,5 @@ def with_standard_errors(rows: int, score: Callable[[np.ndarray], Mapping[str, f
     everything, groups = np.arange(rows), min(rows, _GROUPS)
     scores = dict(score(everything))
     partial = [score(everything[everything % groups != group]) for group in range(groups)]
-    errors = {f"{name}_stderr": np.std([own[name] for own in partial]) * np.sqrt(groups - 1) for name in scores}
+    errors = {f"{name}_stderr": np.std([found[name] for found in partial]) * np.sqrt(groups - 1) for name in scores}
     return scores | {name: float(error) for name, error in errors.items()}

@@ -91,7 +91,9 @@ def test_trusted_rows_bring_in_the_finish_without_a_noise_method(tmp_path, tiny_
     task = {"trusted": "trusted.jsonl", "noise_method": "projection"}
     found = hf_mtl.compare(projects.write(tmp_path, tiny_bert, {"mood": task}, trusted_finish="none"), seeds=1)
     assert found["baseline"] == "finish_only"
-    noise = [(trainer._noisy[0].method.name, bool(trainer._noisy[0].finish)) for trainer in trained]
+    noise = [
+        (trainer.setup.noisy_tasks[0].method.name, bool(trainer.setup.noisy_tasks[0].finish)) for trainer in trained
+    ]
     assert noise == [("projection", False), ("none", True)]
 
 

@@ -17,4 +17,4 @@ def test_a_learning_sampler_and_proportional_train_on_the_same_batches(sampler, 
 
     learning, plain = trained(sampler), trained("proportional")
     assert toys.relative_error(toys.weights(learning.model), toys.weights(plain.model)) < 1e-5
-    assert len(set(learning._choices.planner.probabilities().values())) > 1  # it did its work
+    assert len(set(learning.run.methods.planner.probabilities().values())) > 1  # it did its work

@@ -8,7 +8,7 @@ import pytest
 from datasets import Dataset
 
 from hf_mtl import Task
-from hf_mtl.data.tokenizing import tokenize
+from hf_mtl.batching.tokenizing import tokenize
 from hf_mtl.tasks import BLANK
 from tests import tokenizer_families
 

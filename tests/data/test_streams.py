@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
-from hf_mtl.data.feed import Feed, Layout, Source
-from hf_mtl.data.packing import Pack, Part
-from hf_mtl.data.streams import RowStream
-from hf_mtl.data.tokenizing import tokenize
+from hf_mtl.batching.loader import BatchLayout, MultiTaskLoader
+from hf_mtl.batching.packing import PackedBatch, TaskInputs
+from hf_mtl.batching.sources import DataSource
+from hf_mtl.batching.streams import TaskStream
+from hf_mtl.batching.tokenizing import tokenize
 from hf_mtl.tasks import Task, resolve_task
 from tests import toys
 
@@ -12,19 +13,19 @@ from tests import toys
 def source(rows=31, seed=0):
     data = toys.sentences(rows, seed)
     tasks = [resolve_task(Task(name, text="tokens", label=name, max_length=9), data) for name in ("mood", "tags")]
-    return Source(tokenize(data, tasks, toys.tokenizer()), tasks)
+    return DataSource(tokenize(data, tasks, toys.tokenizer()), tasks)
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_each_pass_holds_every_row_once_however_it_is_cut_or_resumed(seed):
     random = np.random.default_rng(seed)
     rows = np.arange(random.integers(5, 40)) * 3
-    whole = RowStream(rows, (seed,)).take(6 * len(rows))
+    whole = TaskStream(rows, (seed,)).take(6 * len(rows))
     assert (np.sort(whole.reshape(6, -1)) == rows).all()
     assert len({tuple(one) for one in whole.reshape(6, -1)}) > 1
     cursor = 0
     for count in random.integers(1, 2 * len(rows), 3):
-        resumed = RowStream(rows, (seed,))
+        resumed = TaskStream(rows, (seed,))
         resumed.cursor = cursor
         assert (resumed.take(count) == whole[cursor : cursor + count]).all()
         cursor = resumed.cursor
@@ -33,7 +34,7 @@ def test_each_pass_holds_every_row_once_however_it_is_cut_or_resumed(seed):
 @pytest.mark.parametrize(("batch", "accumulation", "ranks"), [(6, 2, 1), (2, 2, 3), (3, 1, 4)])
 def test_the_global_batch_does_not_depend_on_its_layout(batch, accumulation, ranks):
     def rows_by_task(*layout):
-        feeds = [Feed([source()], Layout(*layout, rank), seed=1) for rank in range(layout[-1])]
+        feeds = [MultiTaskLoader([source()], BatchLayout(*layout, rank), seed=1) for rank in range(layout[-1])]
         steps = []
         for plan in ({"mood": 1, "tags": 2}, {"tags": 1}, {"mood": 3, "tags": 1}):
             batches = [batch for feed in feeds for micro in feed.draw(plan) for batch in micro]
@@ -49,7 +50,7 @@ def test_a_pack_holds_each_row_whole_with_positions_restarting(seed):
     random = np.random.default_rng(seed)
     tables = [source(seed=seed + number).rows for number in range(3)]
     chosen = [random.integers(31, size=random.integers(1, 20)) for _ in tables]
-    pack = Pack([Part(table.take(index), ()) for table, index in zip(tables, chosen, strict=True)])
+    pack = PackedBatch([TaskInputs(table.take(index), ()) for table, index in zip(tables, chosen, strict=True)])
     assert 0 <= len(pack.input_ids) - pack.lengths.sum() < 128
     assert len(pack.input_ids) == len(pack.position_ids) == len(pack.token_rows)
     for part, (table, index) in enumerate(zip(tables, chosen, strict=True)):

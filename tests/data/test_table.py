@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from hf_mtl import Task
-from hf_mtl.data import tokenizing
+from hf_mtl.batching import tokenizing
 from hf_mtl.tasks import resolve_task
 from tests import toys
 

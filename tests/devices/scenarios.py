@@ -125,7 +125,7 @@ def outcome(trainer, **train):
         "start": start,
         "weights": weights(trainer.model),
         "log": [entry for entry in trainer.state.log_history if "loss" in entry],
-        "sampler": json.dumps(trainer._choices.planner.state_dict()),
+        "sampler": json.dumps(trainer.run.methods.planner.state_dict()),
         "idle": [weights(trainer.model.head("idle")), idle] if idle is not None else None,
         "sharded": all(map(is_sharded, trainer.model.parameters())),
     }
@@ -194,11 +194,9 @@ def answered(folder, layout, family, **settings):
     trainer.train()
     parameters, pipe = list(trainer.model.parameters()), pipeline(trainer.model)
     return {
-        "gradients": [
-            reference.flat(slot, parameters).cpu() / seen.stepper.result.loss_scale for slot in seen.slots[0]
-        ],
+        "gradients": [reference.flat(slot, parameters).cpu() / seen.step.result.loss_scale for slot in seen.slots[0]],
         "answers": {name: pipe.predict(test_kinds.data(name, 2, 9), [name])[name][0] for name in names},
-        "packed": seen.stepper.step.passes.packed,
+        "packed": seen.step.objective.packed,
         "device": trainer.model.device.type,
     }
 
@@ -262,7 +260,12 @@ def tokenized(folder, layout):
     finally:
         tokens.token_batches = original
     trainer.accelerator.wait_for_everyone()
-    return {"calls": len(calls), "sources": len(trainer._sources), "mapped": mapped(folder), "left": os.listdir(folder)}
+    return {
+        "calls": len(calls),
+        "sources": len(trainer.setup.sources),
+        "mapped": mapped(folder),
+        "left": os.listdir(folder),
+    }
 
 
 def mapped(folder):

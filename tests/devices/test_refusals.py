@@ -6,6 +6,7 @@ from accelerate.utils import DistributedType, DynamoBackend, FullyShardedDataPar
 from transformers import Trainer
 
 from hf_mtl import MultiTaskTrainer, UserError
+from hf_mtl.training.devices import check_devices
 from tests import toys
 
 
@@ -32,7 +33,7 @@ def test_launches_that_cannot_work(tmp_path, monkeypatch, launched, remedy):
             patch.setattr(trainer.accelerator.state, name, value, raising=False)
         trainer.is_fsdp_enabled = "fsdp_plugin" in settings
         with pytest.raises(UserError, match=remedy):
-            trainer._check_devices()
+            check_devices(trainer.model, trainer.accelerator, is_model_parallel=trainer.is_model_parallel)
 
 
 def test_a_compiler_set_by_the_launcher(tmp_path, monkeypatch):
@@ -65,7 +66,7 @@ def test_processes_that_did_not_connect(tmp_path, monkeypatch):
     trainer = toys.trainer(tmp_path)
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(UserError, match="use_cpu"):
-        trainer._check_devices()
+        check_devices(trainer.model, trainer.accelerator, is_model_parallel=trainer.is_model_parallel)
 
 
 def test_several_gpus_without_a_launcher_train_as_one(tmp_path, caplog):

@@ -124,14 +124,14 @@ def test_a_damaged_best_checkpoint_is_not_loaded(tmp_path, tiny_bert):
 
 
 LATER = {"format_version": 9, "hf_mtl_version": "7.0"}
-UPGRADE = "has format version 9, and this release reads up to 1. Upgrade hf_mtl to 7.0 or later"
+UPGRADE = "has format version 9, and this release reads up to 2. Upgrade hf_mtl to 7.0 or later"
 
 
 @pytest.mark.parametrize("name", ["hf_mtl.json", "hf_mtl_identity.json", "complete.json", "hf_mtl_state.pt"])
 def test_a_later_checkpoint_is_refused_and_not_passed_over(run, train, capsys, name):
     path = run / "checkpoint-2" / name
     saved = torch.load(path) if name.endswith(".pt") else json.loads(path.read_text())
-    assert saved["format_version"] == 1
+    assert saved["format_version"] == 2
     torch.save(saved | LATER, path) if name.endswith(".pt") else edit(path, **LATER)
     assert train(run, "--resume_from_checkpoint", "true") == 2
     assert f"{path} {UPGRADE}" in capsys.readouterr().err
@@ -149,7 +149,7 @@ def test_a_later_checkpoint_is_refused_and_not_passed_over(run, train, capsys, n
 def test_a_later_file_of_a_run_is_refused(run, name, read):
     text = (run / name).read_text()
     saved = json.loads(text.splitlines()[0] if name.endswith(".jsonl") else text)
-    assert saved["format_version"] == 1
+    assert saved["format_version"] == 2
     (run / name).write_text(json.dumps(saved | LATER))
     with pytest.raises(UserError, match=f"{name} {UPGRADE}"):
         read(run)

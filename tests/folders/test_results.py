@@ -63,7 +63,7 @@ def test_a_file_of_the_users_is_refused_before_training(recipe, tmp_path, name):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_later_result_is_refused(recipe, out, name):
-    assert json.loads((out / name).read_text())["format_version"] == 1
+    assert json.loads((out / name).read_text())["format_version"] == 2
     edit(out / name, **LATER)
     with pytest.raises(UserError, match=f"{name} {UPGRADE}"):
         hf_mtl.report(out)

@@ -16,11 +16,11 @@ def check_against_stock_models(tmp_path, model, tasks, train, *, fast, **setting
     trainer, seen = toys.observe_one_step(
         tmp_path / "run", tasks, train, model=model, gradient_method="unit_norm", **settings
     )
-    assert seen.stepper.step.passes.packed == fast
+    assert seen.step.objective.packed == fast
     losses, expected = reference.task_gradients(trainer.model, train, tmp_path / "export")
-    assert seen.stepper.result.losses == pytest.approx(losses, rel=1e-5)
+    assert seen.step.result.losses == pytest.approx(losses, rel=1e-5)
     parameters = [p for p in trainer.model.parameters() if p.requires_grad]
-    for name, route in seen.stepper.result.routes.items():
+    for name, route in seen.step.result.loss_weights.items():
         ours, theirs = seen.slots[0][route.slot], expected[name]
         whole = reference.flat(theirs, parameters)
         assert toys.relative_error(reference.flat(ours, parameters), whole) < 1e-5
@@ -57,7 +57,7 @@ def test_a_single_gradient_from_rules_and_autograd_together(tmp_path):
         toys.datasets(tasks, 20),
     )
     trainer, seen = toys.observe_one_step(tmp_path / "run", tasks, train, model=model)
-    assert seen.stepper.step.store.slots == 1
+    assert seen.step.combiner.store.slots == 1
     parameters, expected = list(trainer.model.parameters()), reference.task_gradients(trainer.model, train, tmp_path)[1]
     total = sum(reference.flat(gradient, parameters) for gradient in expected.values())
     assert toys.relative_error(reference.flat(seen.updates[0], parameters), total) < 1e-5
@@ -126,7 +126,7 @@ def test_a_model_that_does_not_match_falls_back(tmp_path, caplog, alter, reason)
     alter(model)
     tasks = toys.four_tasks()
     _, seen = toys.observe_one_step(tmp_path, tasks, toys.datasets(tasks, 4), model=model)
-    assert not seen.stepper.step.passes.packed
+    assert not seen.step.objective.packed
     assert reason in caplog.text
 
 
@@ -144,7 +144,7 @@ def test_a_layer_without_a_rule_of_its_own_is_split_too(tmp_path):
             gradient_method="mgda",
             neftune_noise_alpha=neftune,
         )
-        assert seen.stepper.step.passes.packed == (neftune is None)
+        assert seen.step.objective.packed == (neftune is None)
         slots.append(torch.stack([reference.flat(slot, list(trainer.model.parameters())) for slot in seen.slots[0]]))
     assert toys.relative_error(*slots) < 1e-5
 
@@ -153,15 +153,15 @@ def test_gradients_under_dropout_match_finite_differences(tmp_path):
     tasks = toys.four_tasks()
     model = toys.backbone(dropout=0.2).double()
     trainer, seen = toys.observe_one_step(tmp_path, tasks, toys.datasets(tasks, 5), model=model, gradient_method="mgda")
-    result, passes = seen.stepper.result, seen.stepper.step.passes
+    result, passes = seen.step.result, seen.step.objective
     direction = {parameter: torch.randn_like(parameter) for parameter in trainer.model.parameters()}
     direction[model.embeddings.word_embeddings.weight][0] = 0
     sums = []
     for move in (1e-4, -2e-4):
         for parameter, change in direction.items():
             parameter.data += move * change
-        sums.append(passes.losses(result.micro_batches, result.routes, [0]))
-    for name, route in result.routes.items():
+        sums.append(passes.losses(result.micro_batches, result.loss_weights, [0]))
+    for name, route in result.loss_weights.items():
         slope = sum((gradient * direction[p]).sum() for p, gradient in seen.slots[0][route.slot].items())
         assert (sums[0][name] - sums[1][name]) / 2e-4 / result.units[name] == pytest.approx(slope.item(), rel=2e-2)
 

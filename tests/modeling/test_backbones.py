@@ -5,6 +5,8 @@ import re
 import numpy as np
 import pytest
 import torch
+from hf_mtl.data.tokenizing import tokenize
+from hf_mtl.step.paths import choose_engine
 from safetensors.torch import load_file, save_file
 from torch import distributed
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -12,10 +14,8 @@ from transformers import AutoModel, AutoModelForSeq2SeqLM, AutoModelForSequenceC
 
 import hf_mtl
 from hf_mtl import MultiTaskModel, MultiTaskTrainer, Task, UserError
-from hf_mtl.data.tokenizing import tokenize
 from hf_mtl.modeling.features import logits_and_features
 from hf_mtl.modeling.padded import Padding
-from hf_mtl.step.paths import choose_engine
 from tests import architectures, toys
 
 MOOD = [Task("mood", text="text", label="mood")]

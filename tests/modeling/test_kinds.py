@@ -21,7 +21,7 @@ from transformers import (
 
 import hf_mtl
 from hf_mtl import MultiTaskModel, MultiTaskTrainer, Task, UserError
-from hf_mtl.data.tokenizing import tokenize
+from hf_mtl.batching.tokenizing import tokenize
 from hf_mtl.tasks import resolve_task
 from tests import reference, toys
 
@@ -131,8 +131,8 @@ def test_gradients_equal_each_tasks_stock_export(tmp_path, family, as_long_texts
     )
     seen = toys.Gradients(trainer)
     trainer.train()
-    assert seen.stepper.step.passes.packed == (family not in ("albert", "bart", "gpt_neox"))
-    result, model = seen.stepper.result, trainer.model
+    assert seen.step.objective.packed == (family not in ("albert", "bart", "gpt_neox"))
+    result, model = seen.step.result, trainer.model
     batches = {batch.tasks[0]: batch for batch in result.micro_batches[0]}
     for name, stock in reference.stock_models(model, tmp_path / "export").items():
         loss = stock_loss(stock, model.task(name), trainer.train_dataset[name], model.tokenizer, batches[name])
@@ -140,7 +140,7 @@ def test_gradients_equal_each_tasks_stock_export(tmp_path, family, as_long_texts
         assert result.losses[name] == pytest.approx(loss.item(), rel=1e-5)
         ours = dict(model.head(name).whole().named_parameters(remove_duplicate=False))
         expected = {ours[key]: p.grad for key, p in stock.named_parameters() if p.grad is not None}
-        actual, parameters = seen.slots[0][result.routes[name].slot], list(model.parameters())
+        actual, parameters = seen.slots[0][result.loss_weights[name].slot], list(model.parameters())
         assert toys.relative_error(reference.flat(actual, parameters), reference.flat(expected, parameters)) < 1e-5, (
             name
         )
@@ -164,7 +164,7 @@ def test_a_trained_model_reloads_and_resumes(tmp_path, family, lora):
     seen = toys.Gradients(runs[0])
     runs[0].train()
     runs[1].train(str(tmp_path / "a" / "checkpoint-2"))
-    assert seen.stepper.step.passes.packed
+    assert seen.step.objective.packed
     assert torch.equal(toys.weights(runs[0].model), toys.weights(runs[1].model))
     reloaded = hf_mtl.pipeline(tmp_path / "a" / "checkpoint-4", "cpu")
     reloaded.model.tokenizer = runs[0].model.tokenizer
@@ -219,7 +219,7 @@ def test_language_tasks_share_one_pretrained_head(tmp_path):
     model = build(tmp_path / "run", "llama", ["plain", "reply"], model=str(tmp_path / "base")).model
     assert model.head("plain") is model.head("reply")
     assert torch.equal(model.head("plain").stock.lm_head.weight, stock.lm_head.weight)
-    assert model.trainable()[1] == []
+    assert model.parameter_table().task_specific == []
 
 
 def test_an_output_layer_that_its_config_calls_tied_stays_apart(tmp_path):
@@ -295,10 +295,10 @@ def test_the_loss_is_on_the_answer_alone():
 
 
 def test_masks_follow_from_the_seed_and_change_with_each_pass(tmp_path):
-    feeds = [
-        build(tmp_path, "bert", ["hidden"], 40, train_sampling_strategy="sequential")._settle()[0] for _ in range(2)
+    loaders = [
+        build(tmp_path, "bert", ["hidden"], 40, train_sampling_strategy="sequential").setup.plan()[0] for _ in range(2)
     ]
-    [[first]], [[again]], [[second]] = (feed.draw({"hidden": 1}) for feed in (*feeds, feeds[0]))
+    [[first]], [[again]], [[second]] = (loader.draw({"hidden": 1}) for loader in (*loaders, loaders[0]))
     assert (first.rows.input_ids == again.rows.input_ids).all()
     assert (first.rows.input_ids != second.rows.input_ids).any()
     assert 0.12 < len(first.rows.words) / (len(first.rows.input_ids) - 80) < 0.22
@@ -375,7 +375,7 @@ def test_alignment_and_bottleneck_are_trained_saved_and_folded_into_exports(tmp_
     seen, before = toys.Gradients(trainer), toys.weights(trainer.model.bottleneck)
     trainer.train()
     trainer.save_model()
-    assert seen.stepper.step.passes.packed
+    assert seen.step.objective.packed
     assert not torch.equal(trainer.model.head("mood").alignment.weight, torch.eye(24))
     assert not torch.equal(toys.weights(trainer.model.bottleneck), before)
     losses, _ = reference.task_gradients(

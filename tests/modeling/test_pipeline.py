@@ -8,8 +8,8 @@ from transformers import ByT5Tokenizer
 
 import hf_mtl
 from hf_mtl import Task, UserError
-from hf_mtl.data.omissions import Omissions
-from hf_mtl.data.tokenizing import tokenize
+from hf_mtl.batching.omissions import Omissions
+from hf_mtl.batching.tokenizing import tokenize
 from hf_mtl.tasks import resolve_task
 from hf_mtl.tasks.sequence_kind import Omission
 from tests import toys

@@ -97,7 +97,7 @@ def test_reloads_and_exports_give_equal_logits(tmp_path, family):
 def test_the_format_version_is_recorded_and_checked(run, tmp_path):
     run[0].model.save_pretrained(tmp_path)
     manifest = json.loads((tmp_path / "hf_mtl.json").read_text())
-    assert manifest["format_version"] == 1
+    assert manifest["format_version"] == 2
     (tmp_path / "hf_mtl.json").write_text(json.dumps({**manifest, "format_version": 99}))
     with pytest.raises(UserError, match="format version 99"):
         MultiTaskModel.from_pretrained(tmp_path)

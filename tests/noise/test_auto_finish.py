@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from hf_mtl.noise import Labels, Situation
+from hf_mtl.noise import Labels, NoiseContext
 from hf_mtl.noise.auto import Auto
 
 
@@ -19,5 +19,5 @@ def test_the_finish_counts_more_when_checking_overturned_most_labels(trusted, re
     labels = Labels(
         torch.zeros(4).long(), torch.tensor(trusted), rows * 0 + 1, rows[:4], rows[4:], np.array(repeats), 2
     )
-    situation = Situation(labels, None, {"noise_rate": torch.tensor(0.1)})
-    assert Auto().finish_weight(situation) == pytest.approx(weight)
+    context = NoiseContext(labels, None, {"noise_rate": torch.tensor(0.1)})
+    assert Auto().finish_weight(context) == pytest.approx(weight)

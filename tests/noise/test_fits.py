@@ -5,7 +5,7 @@ import pytest
 import torch
 from sklearn.linear_model import Ridge
 
-from hf_mtl.noise import Auto, Finish, Labels, Situation, View
+from hf_mtl.noise import Auto, Finish, Labels, ModelOutputs, NoiseContext
 from hf_mtl.noise.auto import evenly_drawn
 from hf_mtl.noise.base import typicality
 from hf_mtl.noise.correction import corrected, posterior
@@ -25,7 +25,7 @@ def simulated(repeated, new, classes=3, rows=600):
     order, repeats = np.r_[np.arange(rows), trusted], np.where(np.arange(rows) < repeated, np.arange(rows), -1)
     counts, numbers = np.ones(len(order), int), np.arange(len(order))
     labels = Labels(noisy, truth[trusted], counts, numbers[:rows], numbers[rows:], repeats, classes)
-    return Situation(labels, lambda **_: View(logits.log()[order], features[order])), truth[:rows]
+    return NoiseContext(labels, lambda **_: ModelOutputs(logits.log()[order], features[order])), truth[:rows]
 
 
 def test_the_worked_example_of_correction():
@@ -34,8 +34,8 @@ def test_the_worked_example_of_correction():
 
 
 def test_correction_finds_the_confusion_and_keeps_an_empty_class_finite():
-    situation, truth = simulated(0, 0)
-    beliefs, confusion = corrected((8 * soft(truth, 4)).softmax(1), situation.labels.noisy)
+    context, truth = simulated(0, 0)
+    beliefs, confusion = corrected((8 * soft(truth, 4)).softmax(1), context.labels.noisy)
     assert confusion[1, :2].tolist() == pytest.approx([0.7, 0.3], abs=0.06)
     assert confusion[3].argmax() == 3
     assert torch.equal(beliefs.argmax(1), truth)
@@ -53,22 +53,22 @@ def test_the_left_out_ridge_equals_refitting_without_each_unit():
 
 @pytest.mark.parametrize(("repeated", "new"), [(60, 0), (0, 60), (30, 30)])
 def test_auto_finds_the_true_labels_from_either_sort_of_trusted_row(repeated, new):
-    situation, truth = simulated(repeated, new)
-    lesson = Auto().lesson("main", situation)
-    wrong = (situation.labels.noisy != truth).float().mean().item()
-    assert (situation.memory["targets"].argmax(1) == truth).float().mean() > 0.97
-    assert situation.memory["noise_rate"].item() == pytest.approx(wrong, abs=0.05)
-    drawn = lesson.rows[lesson.rows < len(truth)]
-    assert (lesson.targets.argmax(1) == truth)[drawn].float().mean() > 0.95
-    assert np.array_equal(Auto().lesson("main", situation).rows, lesson.rows)
+    context, truth = simulated(repeated, new)
+    data = Auto().stage_data("main", context)
+    wrong = (context.labels.noisy != truth).float().mean().item()
+    assert (context.memory["targets"].argmax(1) == truth).float().mean() > 0.97
+    assert context.memory["noise_rate"].item() == pytest.approx(wrong, abs=0.05)
+    drawn = data.rows[data.rows < len(truth)]
+    assert (data.targets.argmax(1) == truth)[drawn].float().mean() > 0.95
+    assert np.array_equal(Auto().stage_data("main", context).rows, data.rows)
 
 
 @pytest.mark.parametrize("beliefs", [False, True], ids=["plain", "after auto"])
 def test_a_finish_has_stand_ins_for_classes_without_a_trusted_row(beliefs):
-    situation, truth = simulated(2, 0, classes=5)
+    context, truth = simulated(2, 0, classes=5)
     if beliefs:
-        Auto().lesson("main", situation)
-    rows = Finish().lesson(situation).rows
+        Auto().stage_data("main", context)
+    rows = Finish().stage_data(context).rows
     assert sorted(truth[rows[rows < len(truth)]].tolist()) == [2, 3, 4]
 
 
@@ -98,6 +98,6 @@ def test_suspects_that_share_one_label_cast_no_doubt_on_the_others(seed):
     order = np.r_[rows[:900], suspects]
     logits = soft(truth, 3) + torch.randn(900, 3, generator=generator) / 2
     features = torch.randn(900, 2, 8, generator=generator)
-    situation = Situation(labels, lambda **_: View(logits[order], features[order]))
-    Auto().lesson("main", situation)
-    assert situation.memory["targets"][noisy == 2, 2].mean() > 0.8
+    context = NoiseContext(labels, lambda **_: ModelOutputs(logits[order], features[order]))
+    Auto().stage_data("main", context)
+    assert context.memory["targets"][noisy == 2, 2].mean() > 0.8

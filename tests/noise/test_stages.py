@@ -19,9 +19,9 @@ class Steps(TrainerCallback):
         trainer.add_callback(self)
 
     def on_step_end(self, *args, model, optimizer, **kwargs):
-        stepper = self.trainer._stepper
-        self.stages.append(stepper.course.stage.name)
-        self.batches.append({name: batch for batch in stepper.result.micro_batches[0] for name in batch.tasks})
+        step = self.trainer.run.step
+        self.stages.append(step.stages.stage.name)
+        self.batches.append({name: batch for batch in step.result.micro_batches[0] for name in batch.tasks})
         self.counts.append(max(int(state["step"]) for state in optimizer.state.values()))
         self.weights.append(toys.weights(model))
 

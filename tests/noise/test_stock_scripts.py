@@ -95,5 +95,5 @@ def test_overlap_and_hold_out(tmp_path, caplog, kind):
     ours = script(MultiTaskTrainer, args, kind, trusted_dataset=kind[0](12, 1))
     assert "12 of 12 trusted rows overlap with the validation data" in caplog.text
     metrics = ours.train().metrics
-    assert metrics["holdout_accuracy"] == ours.evaluate(ours._trusted.withheld["task"])["eval_accuracy"]
+    assert metrics["holdout_accuracy"] == ours.evaluate(ours.setup.trusted.withheld["task"])["eval_accuracy"]
     assert 0 < metrics["holdout_accuracy_stderr"] < 0.5

@@ -56,7 +56,7 @@ def test_withheld_rows_are_scored_and_never_trained_on(tmp_path):
     train = toys.sentences()
     made = trainer(tmp_path, train.select(range(20)), train, trusted_holdout=0.5)
     metrics = made.train().metrics
-    withheld, [own] = made._trusted.withheld["mood"], made._noisy
+    withheld, [own] = made.setup.trusted.withheld["mood"], made.setup.noisy_tasks
     assert len(withheld) == len(own.labels.trusted_rows) == 10
     assert len(own.labels.training_rows) == sum(text not in withheld["text"] for text in train["text"])
     accuracy = made.evaluate(withheld)["eval_mood_accuracy"]

@@ -7,7 +7,7 @@ from pytest import approx
 
 from hf_mtl import UserError
 from hf_mtl.sampling.flad import exploration, policy
-from hf_mtl.step.progress import similarity
+from hf_mtl.step.rewards import similarity
 from tests.sampling import bandits
 
 

@@ -7,7 +7,7 @@ from datasets import Dataset
 
 from hf_mtl import Task, TaskSampler
 from hf_mtl.sampling import SIGNALS
-from hf_mtl.step.progress import learnability
+from hf_mtl.step.rewards import learnability
 from tests import reference, toys
 
 

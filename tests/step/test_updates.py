@@ -214,5 +214,5 @@ def test_a_list_of_options_follows_the_tasks_order_when_some_share_rows(tmp_path
     tasks[2] = replace(tasks[2], text=tasks[0].text)
     method = {"name": "torchjd:Constant", "weights": [1, 2, 3]}
     _, seen = toys.observe_one_step(tmp_path, tasks, train, gradient_method=method)
-    assert list(seen.stepper.result.losses) == [tasks[number].name for number in (0, 2, 1)]
-    assert [seen.stepper.result.figures[f"{task.name}/weight"] for task in tasks] == [1, 2, 3]
+    assert list(seen.step.result.losses) == [tasks[number].name for number in (0, 2, 1)]
+    assert [seen.step.result.metrics[f"{task.name}/weight"] for task in tasks] == [1, 2, 3]

@@ -10,9 +10,9 @@ from datasets import Dataset, Features, Json, List, Value
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_mtl import Task, UserError
-from hf_mtl.data.omissions import Omissions
+from hf_mtl.batching.omissions import Omissions
+from hf_mtl.batching.tokenizing import tokenize
 from hf_mtl.data.reading import as_dataset, read_table
-from hf_mtl.data.tokenizing import tokenize
 from hf_mtl.tasks import label_cells, resolve_task, score
 from hf_mtl.tasks.sequence_kind import Omission
 from tests import chats, toys

@@ -69,7 +69,7 @@ def test_a_transformed_dataset_keeps_the_stock_model(tmp_path):
     trainer, model = stock_script(tmp_path, eval_strategy="steps", eval_steps=2, load_best_model_at_end=True, **SAVING)
     trainer.train()
     assert trainer.model is model
-    assert trainer.state.best_metric == pytest.approx(trainer.evaluate(max_length=5)["eval_loss"])
+    assert trainer.state.best_metric == pytest.approx(trainer.evaluate()["eval_loss"])
 
 
 def noisy(folder, tasks=MOOD, **settings):

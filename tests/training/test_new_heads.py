@@ -15,7 +15,7 @@ def output_bias(trainer, name):
 def test_a_new_head_starts_at_the_best_answer_that_ignores_the_text(tmp_path, name, text, class_weights):
     task = Task(name, text=text, text_pair="", label=name, class_weights=None if name == "size" else class_weights)
     trainer = toys.trainer(tmp_path, [task], {name: toys.sentences(400)})
-    [source], [task] = trainer._sources, trainer.tasks
+    [source], [task] = trainer.setup.sources, trainer.tasks
     [rows] = source.scan()
     targets = rows.targets[name]
     losses = task.spec.loss(task, output_bias(trainer, name).expand(len(targets), -1), targets)

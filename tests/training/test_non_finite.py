@@ -30,7 +30,7 @@ def test_the_step_leaves_weights_optimiser_and_methods_untouched(tmp_path, name,
 
     def look(control):
         moments = [value.flatten() for own in trainer.optimizer.state.values() for value in own.values()]
-        choices = trainer._choices
+        choices = trainer.run.methods
         states = repr([part.state_dict() for part in (choices.planner, choices.scaling, choices.method)])
         seen.append((torch.cat([toys.weights(trainer.model), *moments]).tolist(), states))
 

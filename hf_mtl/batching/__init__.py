@@ -1,0 +1,1 @@
+"""From tokenised rows to the micro-batches of a step."""

@@ -1,0 +1,70 @@
+"""A tokenised dataset with the tasks that learn from it."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from ..errors import UserError
+from ..tasks import Task
+from .packing import TaskInputs
+from .rows import Rows, RowSource
+
+
+@dataclass
+class DataSource:
+    """A dataset and the tasks that read the same input from it."""
+
+    rows: RowSource
+    tasks: Sequence[Task]
+    batch_size: int | None = None  # over all ranks and micro-batches, if it does not follow the layout
+    mask: Callable[[Rows, Iterable[Sequence[int]]], Rows] | None = None  # for a masked language model
+
+    def scan(self, size: int = 4096) -> Iterator[Rows]:
+        """Every row, in order."""
+        for start in range(0, len(self.rows), size):
+            yield self.rows.take(np.arange(start, min(start + size, len(self.rows))))
+
+    @cached_property
+    def labelled_rows(self) -> np.ndarray:
+        """The rows that at least one of the tasks can learn from."""
+        found = []
+        unlabelled = {task.name for task in self.tasks}
+        for rows in self.scan():
+            labelled = np.zeros(len(rows), dtype=bool)
+            for task in self.tasks:
+                unit_rows = np.repeat(np.arange(len(rows)), rows.unit_counts(task.spec.per_word))
+                with_label = unit_rows[task.spec.unit_weights(task, rows.targets[task.name]).numpy() > 0]
+                labelled[with_label] = True
+                if len(with_label):
+                    unlabelled.discard(task.name)
+            found.append(rows.index[labelled])
+        if unlabelled:
+            raise UserError(f"Task {min(unlabelled)!r} has no labelled rows. Check its data, or leave the task out.")
+        return np.concatenate(found)
+
+    def some_targets(self, task: Task, rows: int = 4096) -> torch.Tensor:
+        """The targets of a fixed random sample of the labelled rows."""
+        known = self.labelled_rows
+        sample = np.random.default_rng(0).choice(known, min(rows, len(known)), replace=False)
+        return self.rows.take(np.sort(sample)).targets[task.name]
+
+    def prior_loss(self, task: Task) -> float:
+        return task.spec.prior_loss(task, torch.cat([rows.targets[task.name] for rows in self.scan()]))
+
+
+@dataclass
+class TaskBatch(TaskInputs):
+    """One micro-batch of a source. A task drawn less often than its neighbours learns from the first rows only."""
+
+    row_limits: Mapping[str, int]
+
+    def targets(self, task: Task) -> torch.Tensor:
+        """The targets of the rows that the task learns from."""
+        units = self.rows.unit_counts(task.spec.per_word)[: self.row_limits[task.name]].sum()
+        return self.rows.targets[task.name][:units]
+
+    def labelled_units(self, task: Task) -> float:
+        return task.spec.unit_weights(task, self.targets(task)).sum().item()

@@ -1,0 +1,106 @@
+"""Choose between the one-pass engine and one pass for each task."""
+
+import copy
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..batching.packing import PackedBatch, SetRowIds, TaskInputs
+from ..gradients.engine import LoopEngine, OnePassEngine, Term, Unsplittable
+from ..gradients.store import GradientStore
+from ..modeling import probe
+from ..modeling.heads import cannot_serve, refusing
+from ..modeling.model import MultiTaskModel
+from ..modeling.padded import Padding
+from ..tasks import Task
+
+
+def choose_engine(model: MultiTaskModel, obstacle: str | None = None) -> tuple[LoopEngine, str]:
+    """The fastest engine that is shown to be exact for this model, and a line for the log."""
+    model.probed.clear()  # the model may have been changed since
+    for task in probe.unlike_tasks(model):
+        probe.require_sound(model, task)
+    if obstacle is None and not model.can_pack:
+        obstacle = f"the one-pass path does not cover this {type(model.backbone).__name__}"
+        if model.probed.get("packing") is False:
+            obstacle = "the answers of a packed pass differed from the plain ones on a probe"
+    if obstacle is None:
+        try:
+            engine = OnePassEngine(model)
+            _probe(model, engine)
+            return engine, "Fast path: packed rows, one pass for all tasks. It matched one pass per task on a probe."
+        except Unsplittable as error:
+            obstacle = str(error)
+        finally:
+            model.zero_grad()
+    path = f"Slower exact path, with one padded pass per task, because {obstacle}."
+    for task in probe.unlike_tasks(model):
+        _require_trainable(model, task)
+        if (padding := model.padding(task)) is not Padding.RIGHT:
+            path += f" For {task.spec.name}, texts are {padding.value}, so that no answer depends on its batch."
+    return LoopEngine(model), path
+
+
+def _require_trainable(model: MultiTaskModel, task: Task) -> None:
+    if model.is_sharded:
+        if model.padding(task).side is None:
+            reason = "padding changes its answers, and FSDP needs equally many passes on all ranks"
+            raise cannot_serve(task, model.config, reason, "Launch with DDP instead.")
+        return
+    pack = PackedBatch([TaskInputs(probe.made_up(model, task, [7, 5]), (task.name,))])
+    model.padding(task)
+    with probe.probing(model), refusing(task, model.config, "training"):
+        for module in model.train().modules():  # training may update them in place
+            module._buffers.update(copy.deepcopy(module._buffers))
+        if (logits := model(pack)[0].logits).requires_grad:
+            logits.sum().backward()
+    model.zero_grad()
+
+
+def _probe(model: MultiTaskModel, engine: OnePassEngine) -> None:
+    """Compare the engine with plain autograd on made-up rows, tensor by tensor."""
+    tasks = probe.unlike_tasks(model)
+    tasks = tasks if len(tasks) > 1 else [model.tasks[0], model.tasks[-1]]
+    parts = [
+        TaskInputs(probe.made_up(model, task, [7 if slot else probe.longest(model, task), 5], slot), (task.name,))
+        for slot, task in enumerate(tasks)
+    ]
+
+    def forward(pack: PackedBatch, set_row_ids: SetRowIds, padding: Padding | None = None) -> list[Term]:
+        return [
+            Term(answer.part, pack.rows(answer.part), _made_up_losses(answer.logits), answer.unit_rows)
+            for answer in model(pack, set_row_ids, padding=padding)
+        ]
+
+    with probe.probing(model):
+        store = GradientStore(model.parameter_table(), engine.tables)
+        store.begin(len(parts))
+        with model.packing():
+            engine.backward(partial(forward, PackedBatch(parts)), store)
+        store.finish()
+        for slot, part in enumerate(parts):
+            (term,) = forward(PackedBatch([part]), lambda rows: None, Padding.ALONE)
+            if term.losses.requires_grad:
+                term.losses.sum().backward()
+                _compare(model, store.gradient(slot))
+                model.zero_grad()
+
+
+def _made_up_losses(logits: Tensor) -> Tensor:
+    return (logits * torch.arange(logits.numel(), device=logits.device).view_as(logits).cos()).sum(1)
+
+
+def _compare(model: MultiTaskModel, split: dict[Tensor, Tensor]) -> None:
+    full_precision = model.backbone.dtype in (torch.float32, torch.float64) and model.device.type == "cpu"
+    tolerance = 1e-3 if full_precision else 5e-2  # an accelerator may round float32 products to 10 bits
+    plain = {
+        name: (parameter, parameter.grad) for name, parameter in model.named_parameters() if parameter.grad is not None
+    }
+    norms = {name: gradient.norm().item() for name, (_, gradient) in plain.items()}
+    floor = 0.01 * max(norms.values())  # some gradients, such as a key bias's, are nothing but rounding
+    for name, (parameter, gradient) in plain.items():
+        error = gradient.sub_(split[parameter]).norm().item() if parameter in split else norms[name]
+        if not error <= tolerance * max(norms[name], floor):
+            model.probed["packing"] = False  # the packed pass may compute something else, so scoring avoids it too
+            raise Unsplittable(f"the one-pass gradient of {name} differed from the plain one on a probe")

@@ -1,0 +1,67 @@
+"""Run the model over all rows of a dataset. Ranks share the rows, and each gets the whole result."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..batching.rows import RowSource
+from ..gradients.process_group import ProcessGroup
+from ..gradients.shards import reshard
+from ..modeling.features import logits_and_features
+from ..modeling.model import MultiTaskModel
+from ..modeling.scoring import row_logits
+from ..noise import ModelOutputs
+from ..tasks import Task
+from .noisy_tasks import NoisyTask
+from .objective import Objective
+from .task_objective import TaskObjective
+
+_BATCH_ROWS = 64
+
+
+def gathered_logits(
+    model: MultiTaskModel, source: RowSource, tasks: Sequence[Task], process_group: ProcessGroup, batch_size: int | None
+) -> dict[str, Tensor]:
+    """Each task's logits. Every row counts on exactly one rank."""
+    local = np.array_split(np.arange(len(source)), process_group.size)[process_group.rank]
+    # FSDP needs equally many passes on all ranks, so a rank that is one row short runs a spare one.
+    spare = np.zeros(-(-len(source) // process_group.size) - len(local), dtype=np.int64)
+    logits = row_logits(model, source, tasks, batch_size, np.concatenate([local, spare]), len(spare))
+    reshard(model)
+    shards = process_group.gather(logits)
+    return {task.name: torch.cat([shard[task.name] for shard in shards]) for task in tasks}
+
+
+@torch.no_grad()
+def model_outputs(objective: Objective[Any], noisy: NoisyTask, *, features: bool = False) -> ModelOutputs:
+    """For a noisy task's training and trusted rows."""
+    assert isinstance(objective, TaskObjective)
+    model, process_group = objective.model, objective.process_group
+    with objective.autocast():
+        if features:
+            return _with_features(model, process_group, noisy)
+        return ModelOutputs(
+            gathered_logits(model, noisy.rows, [noisy.task], process_group, _BATCH_ROWS)[noisy.task.name]
+        )
+
+
+def _with_features(model: MultiTaskModel, process_group: ProcessGroup, noisy: NoisyTask) -> ModelOutputs:
+    task = noisy.task
+    order = np.argsort(-noisy.rows.token_counts(), kind="stable")
+    batches = np.split(order, range(_BATCH_ROWS, len(order), _BATCH_ROWS))
+    found = []
+    model.eval()
+    with model.packing(prune=False) if model.can_pack else nullcontext():
+        for turn in range(0, len(batches), process_group.size):
+            rows = noisy.rows.take(batches[(turn + process_group.rank) % len(batches)])
+            outputs = logits_and_features(model, rows, task)  # even if spare: FSDP needs equally many on all ranks
+            if turn + process_group.rank < len(batches):
+                found.append((np.repeat(rows.index, rows.unit_counts(task.spec.per_word)), *outputs))
+    reshard(model)
+    unit_rows, logits, states = zip(*(batch for shard in process_group.gather(found) for batch in shard), strict=True)
+    in_order = np.argsort(np.concatenate(unit_rows), kind="stable")
+    return ModelOutputs(torch.cat(logits)[in_order], torch.cat(states)[in_order])

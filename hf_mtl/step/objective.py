@@ -1,0 +1,120 @@
+"""What a step minimises: batches in, named losses out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..batching.packing import SetRowIds
+from ..gradients.engine import Forward, LoopEngine, Term
+from ..gradients.parameters import ParameterTable
+from ..gradients.process_group import ProcessGroup
+from ..gradients.shards import is_sharded
+from ..gradients.store import GradientStore
+
+
+@dataclass
+class LossMask:
+    """Only the rows, or else tokens, whose gradient agrees with `direction` are learned from."""
+
+    direction: Mapping[Tensor, Tensor]
+    per_row: bool
+    counts: Tensor = field(default_factory=lambda: torch.zeros(2))  # this rank's labelled units: kept, and all
+
+
+@dataclass(frozen=True)
+class LossWeight:
+    """What a task's summed loss is multiplied by, and which of the store's slots gets its gradient."""
+
+    slot: int
+    multiplier: float
+    mask: LossMask | None = None
+
+
+class TaskLoss(NamedTuple):
+    task: str
+    losses: Tensor  # [units]
+    rows: range  # of the forward pass
+    unit_rows: np.ndarray  # [units]
+
+
+class ForwardPass(NamedTuple):
+    losses: Callable[[SetRowIds], list[TaskLoss]]
+    backward: Callable[[Forward, GradientStore], Any]  # runs the pass, and adds its gradients to the store
+
+
+class Objective[MicroBatch](ABC):
+    """A task's loss is the sum of its units' losses over the global batch, divided by their number.
+
+    A `key` seeds dropout, so that a pass can be repeated.
+    """
+
+    def __init__(
+        self, model: nn.Module, parameters: ParameterTable, engine: LoopEngine, process_group: ProcessGroup
+    ) -> None:
+        self.model: Any = model
+        self.parameters = parameters
+        self.engine = engine
+        self.process_group = process_group
+        # The ranks over which a sum over parameters must be completed.
+        self.shard_group = process_group if is_sharded(engine.parameters[0]) else ProcessGroup()
+
+    @abstractmethod
+    def units(self, micro_batches: Sequence[MicroBatch]) -> dict[str, float]:
+        """Each task's labelled units in the global batch. Tasks without any are left out."""
+
+    @abstractmethod
+    def forward_passes(
+        self, micro_batch: MicroBatch, loss_weights: Mapping[str, LossWeight], key: Sequence[int]
+    ) -> Generator[ForwardPass]:
+        """The passes that give these tasks' losses. Finish each before asking for the next."""
+
+    def tokens(self, micro_batches: Sequence[MicroBatch]) -> int:
+        """This rank's tokens, as far as `Trainer` has not counted them itself."""
+        return 0
+
+    def new_store(self) -> GradientStore:
+        return GradientStore(self.parameters, self.engine.tables, self.process_group)
+
+    def backward(
+        self,
+        micro_batches: Sequence[MicroBatch],
+        loss_weights: Mapping[str, LossWeight],
+        store: GradientStore | None,
+        key: Sequence[int],
+    ) -> dict[str, float]:
+        """Add the tasks' weighted gradients to the store. Returns their summed losses over the global batch."""
+        names = list(loss_weights)
+        sums = torch.zeros(len(names), device=self.model.device)
+
+        def terms(forward_pass: ForwardPass, set_row_ids: SetRowIds) -> list[Term]:
+            found = []
+            for task, losses, rows, unit_rows in forward_pass.losses(set_row_ids):
+                sums[names.index(task)] += losses.detach().sum()
+                found.append(Term(loss_weights[task].slot, rows, losses * loss_weights[task].multiplier, unit_rows))
+            return found
+
+        for number, micro_batch in enumerate(micro_batches):
+            with closing(self.forward_passes(micro_batch, loss_weights, self.micro_batch_key(key, number))) as passes:
+                for forward_pass in passes:
+                    if store is None:
+                        terms(forward_pass, lambda row_ids: None)
+                    else:
+                        forward_pass.backward(partial(terms, forward_pass), store)
+        return dict(zip(names, self.process_group.sum(sums).tolist(), strict=True))
+
+    @torch.no_grad()
+    def losses(
+        self, micro_batches: Sequence[MicroBatch], loss_weights: Mapping[str, LossWeight], key: Sequence[int]
+    ) -> dict[str, float]:
+        """The same sums as `backward`, without gradients."""
+        return self.backward(micro_batches, loss_weights, None, key)
+
+    def micro_batch_key(self, key: Sequence[int], number: int) -> list[int]:
+        return [*key, self.process_group.rank, number]

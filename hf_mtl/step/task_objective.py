@@ -1,0 +1,144 @@
+"""The losses of a `MultiTaskModel`'s tasks."""
+
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ..batching.packing import PackedBatch, SetRowIds
+from ..batching.sources import TaskBatch
+from ..gradients.alignment import agreeing, loss_alignments
+from ..gradients.engine import Forward, LoopEngine, OnePassEngine
+from ..gradients.process_group import ProcessGroup
+from ..gradients.shards import reshard
+from ..gradients.store import GradientStore
+from ..modeling.families import family
+from ..modeling.model import MultiTaskModel
+from ..tasks import BLANK
+from .objective import ForwardPass, LossMask, LossWeight, Objective, TaskLoss
+
+type MicroBatches = Sequence[Sequence[TaskBatch]]
+
+
+class TaskObjective(Objective[Sequence[TaskBatch]]):
+    """With the one-pass engine a micro-batch's tasks are packed into one forward pass. Otherwise each has its own."""
+
+    model: MultiTaskModel
+
+    def __init__(
+        self,
+        model: MultiTaskModel,
+        engine: LoopEngine,
+        process_group: ProcessGroup,
+        *,
+        seed: int = 0,
+        label_smoothing: float = 0.0,
+        autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    ) -> None:
+        super().__init__(model, model.parameter_table(), engine, process_group)
+        self.packed = isinstance(engine, OnePassEngine)
+        self.autocast = autocast
+        self._splits_by_row = getattr(family(model.backbone), "splits_by_row", False)
+        self._seed = seed
+        self._label_smoothing = label_smoothing
+
+    def units(self, micro_batches: MicroBatches) -> dict[str, float]:
+        units: dict[str, float] = {}
+        for batch in (batch for batches in micro_batches for batch in batches):
+            for name in batch.tasks:
+                units[name] = units.get(name, 0.0) + batch.labelled_units(self.model.task(name))
+        totals = self.process_group.sum(torch.tensor(list(units.values()))).tolist()
+        return {name: total for name, total in zip(units, totals, strict=True) if total > 0}
+
+    def tokens(self, micro_batches: MicroBatches) -> int:
+        return sum(len(batch.rows.input_ids) for batches in micro_batches for batch in batches)
+
+    def forward_passes(
+        self, micro_batch: Sequence[TaskBatch], loss_weights: Mapping[str, LossWeight], key: Sequence[int]
+    ) -> Generator[ForwardPass]:
+        with self.running():
+            for packed in self.packed_batches(micro_batch, loss_weights, key):
+                mask = loss_weights[packed.parts[0].tasks[0]].mask
+                backward = self.engine.backward if mask is None else partial(self.masked_backward, packed, mask)
+                yield ForwardPass(partial(self.task_losses, packed), backward)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Surrounds forward and backward passes."""
+        with self.model.packing() if self.packed else nullcontext():
+            yield
+        reshard(self.model)
+
+    def packed_batches(
+        self, micro_batch: Sequence[TaskBatch], loss_weights: Mapping[str, LossWeight], key: Sequence[int]
+    ) -> Iterator[PackedBatch]:
+        """One for each forward pass, with the random generator seeded for it."""
+        groups: dict[int | str, list[TaskBatch]] = {}
+        for batch in micro_batch:
+            tasks = tuple(name for name in batch.tasks if name in loss_weights)
+            if self.packed and tasks and not any(loss_weights[name].mask for name in tasks):
+                # A batch that needs several backward passes is kept from those that need fewer.
+                backward_passes = len({loss_weights[name].slot for name in tasks})
+                groups.setdefault(backward_passes, []).append(replace(batch, tasks=tasks))
+            else:
+                groups.update({name: [replace(batch, tasks=(name,))] for name in tasks})
+        for turn, group in enumerate(groups.values()):
+            self._seed_dropout(*key, turn)
+            yield PackedBatch(group)
+
+    def task_losses(self, packed: PackedBatch, set_row_ids: SetRowIds = lambda row_ids: None) -> list[TaskLoss]:
+        with self.autocast():
+            outputs = self.model(packed, set_row_ids)
+        found = []
+        for output in outputs:
+            batch, task = packed.parts[output.part], self.model.task(output.task)
+            assert isinstance(batch, TaskBatch)
+            targets = batch.targets(task).to(output.filled_logits.device, non_blocking=True)
+            count = len(targets)
+            if task.spec.language_model:  # the gradient of a slice would be another copy of the largest tensor
+                logits = output.filled_logits
+                targets = functional.pad(targets, (0, len(logits) - count), value=BLANK)
+            else:
+                logits = output.logits[:count]
+            losses = task.spec.loss(task, logits, targets, self._label_smoothing)[:count]
+            found.append(TaskLoss(task.name, losses, packed.rows(output.part), output.unit_rows[:count]))
+        return found
+
+    def masked_backward(self, packed: PackedBatch, mask: LossMask, forward: Forward, store: GradientStore) -> Tensor:
+        """For a batch of one task. Returns the alignment that decided on each unit."""
+        [batch] = packed.parts
+        assert isinstance(batch, TaskBatch)
+        task = self.model.task(batch.tasks[0])
+        weights = task.spec.unit_weights(task, batch.targets(task))
+        unit_rows = np.repeat(np.arange(len(batch.rows)), batch.rows.unit_counts(task.spec.per_word))[: len(weights)]
+        rows = torch.from_numpy(unit_rows).to(self.model.device)
+        if mask.per_row and isinstance(self.engine, OnePassEngine) and self._splits_by_row:
+            alignments = self.engine.masked_backward(forward, store, mask.direction)[rows]
+        else:
+            with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no forward mode
+                [alignments] = loss_alignments(self.model, mask.direction, lambda: [self.task_losses(packed)[0].losses])
+                if mask.per_row:
+                    alignments = alignments.new_zeros(len(batch.rows)).index_add_(0, rows, alignments)[rows]
+                self._seed_dropout(*self._dropout_key)
+                kept = agreeing(alignments)
+                self.engine.backward(
+                    lambda set_row_ids: [replace(term, losses=term.losses * kept) for term in forward(set_row_ids)],
+                    store,
+                )
+        mask.counts += torch.stack([weights @ (alignments > 0).to(weights), weights.sum()])
+        return alignments
+
+    def _seed_dropout(self, *key: int) -> None:
+        self._dropout_key = key
+        seed = int(np.random.SeedSequence([self._seed, *key]).generate_state(1, np.uint64)[0])
+        if self.model.device.type == "cpu":
+            torch.default_generator.manual_seed(seed)  # `torch.manual_seed` also queues work for absent accelerators
+        else:
+            torch.manual_seed(seed)

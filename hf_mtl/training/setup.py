@@ -1,0 +1,184 @@
+"""What a trainer was given, as the parts that a step is made of."""
+
+import copy
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from transformers.trainer_utils import PredictionOutput
+
+from ..batching.loader import BatchLayout, Loader, MultiTaskLoader
+from ..batching.rows import RowSource
+from ..batching.sources import DataSource
+from ..config import MultiTaskConfig
+from ..errors import UserError
+from ..gradients.engine import LoopEngine
+from ..modeling.model import MultiTaskModel
+from ..sampling.draw_log import Draw
+from ..step.engine_choice import choose_engine
+from ..step.noisy_tasks import NoisyTask, noisy_tasks
+from ..step.objective import Objective
+from ..step.resolving import Methods, resolve_methods
+from ..step.task_objective import TaskObjective
+from ..tasks import Task
+from .identity import RunIdentity, described, run_identity
+from .trusted_data import TrustedData, with_standard_errors
+
+logger = logging.getLogger("hf_mtl")
+
+_USED_AT_CONSTRUCTION = ("max_length", "model_init_kwargs", "bottleneck", "trusted_holdout")
+
+
+class Setup(ABC):
+    """The trainer calls `trainer_arguments` before `Trainer.__init__`, and `load_data` after it."""
+
+    best_metric: str  # what says which model is best, unless the user does
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+        self.args: MultiTaskConfig = trainer.args
+        self.tasks: list[Task] = []
+        self.sources: list[DataSource] = []
+        self.trusted = TrustedData([], {})
+        self.noisy_tasks: list[NoisyTask] = []
+        self._trusted_rows: Mapping[str, RowSource] = {}
+        self._noise_settings: Any = None
+        self._constructed_with = {name: copy.copy(getattr(self.args, name)) for name in _USED_AT_CONSTRUCTION}
+
+    # Constructing
+
+    @abstractmethod
+    def trainer_arguments(self, given: dict[str, Any]) -> dict[str, Any]:
+        """`Trainer`'s arguments, from the user's."""
+
+    def load_data(self) -> None:
+        """Also refuses now what could not be trained."""
+        self.sources, self._trusted_rows = self.read_sources()
+        if self.trainer.eval_dataset is not None:
+            self.trusted.report_overlap(self.trainer.eval_dataset, "validation")
+        if self.sources:
+            self.plan()
+
+    @abstractmethod
+    def read_sources(self) -> tuple[list[DataSource], dict[str, RowSource]]:
+        """The training data, and each task's trusted rows."""
+
+    def init_model(self, model: nn.Module) -> nn.Module:
+        """The model to train, from what `model_init` returned."""
+        return model
+
+    # Training
+
+    @abstractmethod
+    def check_settings(self) -> None:
+        """Refuse what cannot be honoured."""
+
+    @abstractmethod
+    def backbone(self) -> nn.Module: ...
+
+    @property
+    def layout(self) -> BatchLayout:
+        args = self.args
+        return BatchLayout(
+            args.per_device_train_batch_size, args.gradient_accumulation_steps, args.world_size, args.process_index
+        )
+
+    @property
+    def data_seed(self) -> int:
+        return self.args.seed if self.args.data_seed is None else self.args.data_seed
+
+    def plan(self) -> tuple[Loader[Any], Methods]:
+        """A fresh loader and methods, by the arguments as they are now: a search changes them between runs."""
+        self._follow_arguments()
+        loader = self.loader()
+        frozen = not any(parameter.requires_grad for parameter in self.backbone().parameters())
+        return loader, resolve_methods(self.args, loader, [task.name for task in self.tasks], frozen_backbone=frozen)
+
+    def _follow_arguments(self) -> None:
+        self.check_settings()
+        for name, value in self._constructed_with.items():
+            if getattr(self.args, name) != value:
+                raise UserError(
+                    f"{name} was changed after the trainer was made, and would have no effect. Make another."
+                )
+        if (
+            settings := [described(self.args.noise_method), described(self.args.trusted_finish)]
+        ) != self._noise_settings:
+            self.noisy_tasks = noisy_tasks(self.args, self.sources, self._trusted_rows)
+            self._noise_settings = copy.deepcopy(settings)
+
+    def loader(self) -> Loader[Any]:
+        shuffle = self.args.train_sampling_strategy != "sequential"
+        return MultiTaskLoader(self.sources, self.layout, self.data_seed, shuffle=shuffle)
+
+    def dataloader(self, stock: Callable[[], DataLoader[Any]]) -> DataLoader[Any]:
+        """Empty batches that only count steps. A loader reads ahead, so real rows are drawn within the step."""
+        _, methods = self.plan()
+        ticks: Any = range(methods.planner.steps_per_epoch * self.args.gradient_accumulation_steps)
+        empty = dict.fromkeys(("input_ids", "attention_mask"), torch.zeros(0, dtype=torch.int64))
+        return DataLoader(ticks, collate_fn=lambda _: dict(empty), generator=torch.Generator())
+
+    @abstractmethod
+    def objective(self, loader: Loader[Any]) -> Objective[Any]:
+        """The losses of this loader's batches."""
+
+    def task_objective(self, model: MultiTaskModel, label_smoothing: float) -> TaskObjective:
+        """With the fastest engine that is exact on every rank."""
+        trainer, obstacle = self.trainer, None
+        if trainer.is_fsdp_enabled:
+            obstacle = "FSDP shards each task's gradient as it is computed"
+        elif self.args.neftune_noise_alpha:
+            obstacle = "NEFTune scales its noise by the padded length"
+        engine, path = choose_engine(model, obstacle)
+        is_slow = type(engine) is LoopEngine
+        if trainer.process_group.any(torch.tensor(is_slow)) and not is_slow:
+            engine, path = choose_engine(model, "the probe failed on another rank")
+        logger.log(logging.WARNING if type(engine) is LoopEngine else logging.INFO, path)
+        return TaskObjective(
+            model,
+            engine,
+            trainer.process_group,
+            seed=self.args.seed,
+            label_smoothing=label_smoothing,
+            autocast=trainer.accelerator.autocast,
+        )
+
+    def logged(self, metrics: dict[str, float]) -> dict[str, float]:
+        """Those of a step's metrics that go into the log."""
+        return metrics
+
+    def identity(self) -> RunIdentity:
+        self._follow_arguments()
+        return run_identity(self.args, self.trainer.model, self.sources, self.noisy_tasks, self.layout)
+
+    @abstractmethod
+    def write_model(self, folder: Path, state_dict: dict[str, Tensor], draws: Sequence[Draw] | None) -> None: ...
+
+    # Evaluating. `stock` is the same call of `Trainer`'s method.
+
+    @abstractmethod
+    def evaluate(
+        self, stock: Callable[[], dict[str, float]], dataset: Any, prefix: str, generation: Mapping[str, Any]
+    ) -> dict[str, float]: ...
+
+    @abstractmethod
+    def predict(
+        self, stock: Callable[[], PredictionOutput], dataset: Any, prefix: str, generation: Mapping[str, Any]
+    ) -> PredictionOutput: ...
+
+    @abstractmethod
+    def holdout_scorer(self, task: str, withheld: Any) -> Callable[[np.ndarray], Mapping[str, float]]:
+        """A function from row numbers to the scores of those withheld rows."""
+
+    def holdout_scores(self) -> dict[str, float]:
+        found = {}
+        for task, rows in self.trusted.withheld.items():
+            scores = with_standard_errors(len(rows), self.holdout_scorer(task, rows))
+            found.update({f"holdout_{name}": value for name, value in scores.items()})
+        return found
