@@ -21,7 +21,7 @@ import transformers
 from transformers import PrinterCallback, TrainerCallback
 
 from hf_mtl import MultiTaskConfig, MultiTaskModel, MultiTaskTrainer, Task
-from hf_mtl.checkpoint_folders import complete_checkpoints
+from hf_mtl.storage.checkpoint_folders import complete_checkpoints
 
 from . import ranks
 from .workload import TaskRows, real_tasks

@@ -12,12 +12,13 @@ from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelet
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import filter_repo_objects, validate_repo_id
 
-from . import model_files
 from .errors import UserError
-from .formats import parse_json
-from .model_files import ADAPTER, MANIFEST, MODEL_FILES, TOKENIZER
 from .redaction import is_secret, masked
-from .reporting.card import CARD, RECORD, addressed, is_generated
+from .reporting.card import addressed
+from .storage import model_files
+from .storage.card_files import CARD, RECORD, is_generated
+from .storage.formats import parse_json
+from .storage.model_files import ADAPTER, MANIFEST, MODEL_FILES, TOKENIZER
 
 logger = logging.getLogger("hf_mtl")
 

@@ -12,8 +12,8 @@ from datasets import ClassLabel, Dataset, Features, Value
 from seqeval.metrics import f1_score
 
 import hf_mtl
+from hf_mtl.data.tag_schemes import entities
 from hf_mtl.recipe import Recipe, run
-from hf_mtl.tasks.entities import entities
 from tests import tokenizer_families, toys
 from tests.cli.conftest import cli  # noqa: F401
 

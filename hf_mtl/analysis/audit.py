@@ -16,20 +16,20 @@ from datasets import Dataset
 from transformers import PrinterCallback, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import IntervalStrategy, SaveStrategy
 
-from ..atomic_write import write_json
 from ..checks import check_data, enforce
 from ..config import MultiTaskConfig
 from ..data.reading import as_dataset
+from ..data.row_numbers import source_name
 from ..data.writing import check_output, write_table
 from ..errors import UserError
 from ..modeling.loading import saved_model
 from ..noise import Labels, NoiseContext, NoiseMethod, StageData, StageName
 from ..noise.suspicion import Verdict, judge_classes, judge_label_sets, judge_numbers
-from ..places import source_name
 from ..recipe import DEFAULT_MODEL
 from ..step.model_outputs import model_outputs
 from ..step.noisy_tasks import NoisyTask, without_trusted_rows
 from ..step.task_objective import TaskObjective
+from ..storage.atomic_write import write_json
 from ..tasks import Task
 from ..trainer import MultiTaskTrainer
 from ..training.task_data import declared_tasks, resolved_tasks

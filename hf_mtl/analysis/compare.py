@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ..atomic_write import write_json
 from ..errors import UserError, unknown
 from ..recipe import Recipe
 from ..redaction import without_secrets
+from ..storage.atomic_write import write_json
 from ..tasks import headline
 from .intervals import CONFIDENCE, estimate, verdict
 from .recipes import PLAIN_SUM, as_yaml, only, write_recipe

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ..atomic_write import write_json
 from ..data.writing import check_folder
 from ..errors import UserError, unknown
 from ..recipe import Recipe
+from ..storage.atomic_write import write_json
 from .networks import (
     Choice,
     Network,

@@ -13,7 +13,7 @@ from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 
 from ..data.files import open_bytes, require_path, split_name
 from ..errors import UserError, unknown
-from ..formats import DamagedFileError, check_version
+from ..storage.formats import DamagedFileError, check_version
 from .selection import select
 lazy from ..data.reading import read_table
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from ..errors import UserError
 from ..recipe import Recipe, run
-from ..run_folder import earlier_run, taken
 from ..sampling.counterfactual import Counterfactual
 from ..sampling.draw_log import read_draws
+from ..storage.run_folder import earlier_run, taken
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.representer import RepresenterError
 
-from ..atomic_write import write_atomically
 from ..errors import UserError
 from ..recipe import Recipe
 from ..redaction import without_secrets
+from ..storage.atomic_write import write_atomically
 
 PLAIN_SUM = {"sampler": "all", "loss_scaling": "none", "gradient_method": "sum"}
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..atomic_folder import locked
 from ..errors import UserError
-from ..formats import DamagedFileError, read_json
+from ..storage.atomic_folder import locked
+from ..storage.formats import DamagedFileError, read_json
 
 COMPARISON, GROUPING = "comparison.json", "grouping.json"
 _KEYS = {COMPARISON: {"winner", "variants", "output_dir"}, GROUPING: {"serving", "models", "output_dir"}}

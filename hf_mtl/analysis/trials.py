@@ -18,14 +18,14 @@ from datasets import Dataset
 from transformers import PrinterCallback, ProgressCallback
 
 from .. import __version__
-from ..atomic_write import write_atomically
 from ..checks import enforce
 from ..errors import UserError
-from ..formats import DamagedFileError, read_json, reading, versioned
 from ..recipe import Recipe
 from ..recipe.running import Prepared, prepare
 from ..redaction import without_secrets
 from ..reporting.logs import by_task
+from ..storage.atomic_write import write_atomically
+from ..storage.formats import DamagedFileError, read_json, reading, versioned
 from ..tasks import Task
 from ..trainer import MultiTaskTrainer
 from .probe import Probe

@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 
 from ..tasks import Task
-from ..tasks.sequence_kind import Omission
+from ..tasks.kinds.sequence import Omission
 
 logger = logging.getLogger("hf_mtl")
 

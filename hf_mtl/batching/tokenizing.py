@@ -12,12 +12,12 @@ import pyarrow as pa
 from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 
+from ..data.row_numbers import row_names, rows_in, select_rows, source_name
 from ..errors import UserError
-from ..places import row_names, rows_in, select_rows, source_name
 from ..tasks import BLANK, BadCell, Task, input_columns, label_cells, words
 from ..tasks.cells import is_blank
 from ..tasks.columns import column_cells, find_column
-from ..tasks.sequence_kind import Example, SequenceKind, cut_if, text_of, truncated
+from ..tasks.kinds.sequence import Example, SequenceKind, cut_if, text_of, truncated
 from .omissions import Omissions
 from .table import TokenTable, target_column
 

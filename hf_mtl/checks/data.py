@@ -7,15 +7,15 @@ from functools import cache, cached_property
 import numpy as np
 from datasets import Dataset
 
+from ..data.row_numbers import is_selection, rows_in, source_name
 from ..limits import CELL_TOO_LONG
-from ..places import is_selection, rows_in, source_name
 from ..tasks import Task, input_columns, label_column
 from ..tasks.cells import number
 from ..tasks.classes import TOKEN_IDS
 from ..tasks.columns import require_column
+from ..tasks.infer.stray_rows import refuse_stray_rows
 from ..tasks.placeholders import placeholders
 from ..tasks.scan import LabelColumn
-from ..tasks.stray_rows import refuse_stray_rows
 from .problems import Problem, collecting
 from .scan import MAX_BAD_CELLS, Inputs, Labels
 from .unread import unread_columns

@@ -9,9 +9,9 @@ from datasets import Dataset
 
 from ..batching.omissions import Omissions
 from ..batching.tokenizing import tokenize
-from ..places import select_rows, source_name
+from ..data.row_numbers import select_rows, source_name
 from ..tasks import Task, describe
-from ..tasks.sequence_kind import Omission
+from ..tasks.kinds.sequence import Omission
 from .problems import Problem
 from .scan import Labels
 

@@ -4,12 +4,12 @@ from collections.abc import Collection, Iterator
 
 from datasets import Dataset
 
-from ..prose import reads_as_prose
-from ..tag_schemes import entity_types, marks_entities
+from ..data.tag_schemes import entity_types, marks_entities
+from ..data.word_counts import reads_as_prose
 from ..tasks import Task, input_columns, words
 from ..tasks.cells import as_nested
 from ..tasks.classes import TOKEN_IDS
-from ..tasks.infer_columns import holds_text
+from ..tasks.infer.columns import holds_text
 from ..tasks.scan import LabelColumn
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from ..errors import UserError
 from .console import library_messages
 from .saved_run import add_run_argument, loading_options
-lazy from ..atomic_folder import LOCK, locked
 lazy from ..data.writing import check_folder
 lazy from ..modeling.model import MultiTaskModel
+lazy from ..storage.atomic_folder import LOCK, locked
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,10 +8,10 @@ from typing import Any
 
 from ..errors import UserError
 from ..limits import MAX_COLUMNS, TOO_MANY_COLUMNS
-from ..prose import word_count
-from ..tag_schemes import entity_types, is_outside, marks_entities
 from .files import text_lines
 from .grid import FileRows
+from .tag_schemes import entity_types, is_outside, marks_entities
+from .word_counts import word_count
 
 _CONLL_U = ["tokens", "lemmas", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 _WORD_NUMBER = re.compile(r"\d+([-.]\d+)?")  # CoNLL-U numbers contractions as 1-2, and empty nodes as 2.1

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from ..errors import UserError
-from ..prose import reads_as_prose, word_count
+from .word_counts import reads_as_prose, word_count
 
 COMPARED_ROWS = 1_000  # enough for one of many classes to recur
 _NAME_WORD = re.compile(

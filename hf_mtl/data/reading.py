@@ -13,7 +13,6 @@ from datasets import Dataset, DatasetDict, load_dataset, load_from_disk
 
 from ..errors import UserError, unknown
 from ..limits import CELL_TOO_LONG, MAX_CELL, MAX_COLUMNS, TOO_MANY_COLUMNS
-from ..places import remember_lines, row_names
 from .conll import read_conll
 from .delimited import read_delimited
 from .files import (
@@ -29,6 +28,7 @@ from .files import (
 from .grid import FileRows, is_blank
 from .parquet import parquet_batches, read_parquet
 from .records import from_records, read_json, to_dataset
+from .row_numbers import remember_lines, row_names
 lazy from .workbooks import read_workbook  # openpyxl is slow to import
 
 Batch = dict[str, list[Any]]

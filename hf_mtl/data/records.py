@@ -15,9 +15,9 @@ from datasets import Dataset, DatasetInfo, Features, Json
 
 from ..errors import UserError
 from ..limits import CELL_BYTES, MAX_COLUMNS, MAX_DEPTH, MAX_EXPANSION, unpacked_limit
-from ..places import row_names
 from .files import text_lines
 from .grid import FileRows
+from .row_numbers import row_names
 
 _NEXT_VALUE = re.compile(r"[^ \t\r\n]")
 _UNCONVERTIBLE = (pa.ArrowException, OverflowError, RecursionError, TypeError, ValueError)

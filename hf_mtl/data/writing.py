@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from ..atomic_write import atomic_path
 from ..errors import UserError
+from ..storage.atomic_write import atomic_path
 from .files import JSON_LINES, SEPARATORS
 from .formulas import protect
 

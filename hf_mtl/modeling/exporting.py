@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..atomic_write import writing
 from ..errors import UserError
+from ..storage.atomic_write import writing
 from ..tasks import Task
 from . import adapters, probe, vocabulary
 from .heads import stock_model

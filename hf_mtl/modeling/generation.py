@@ -16,9 +16,9 @@ from .. import kernels
 from ..batching.omissions import Omissions
 from ..batching.rows import Rows, RowSource
 from ..tasks import Task
-from ..tasks.causal_lm import CausalLM, prompt_format
 from ..tasks.chat_template import PLAIN_CHAT_TEMPLATE, ChatRefused, ChatTemplate
-from ..tasks.sequence_kind import Omission
+from ..tasks.kinds.causal_lm import CausalLM, prompt_format
+from ..tasks.kinds.sequence import Omission
 from .families import first_position
 from .padded import padded_inputs
 lazy from .model import MultiTaskModel

@@ -25,7 +25,7 @@ from ..errors import UserError
 from ..tasks import Task, TaskKind, words
 from ..tasks.cells import is_blank
 from ..tasks.columns import input_names, reading
-from ..tasks.sequence_kind import Omission
+from ..tasks.kinds.sequence import Omission
 from .generation import generate
 from .model import MultiTaskModel
 from .scoring import decode, require_labels, row_logits, task_scores

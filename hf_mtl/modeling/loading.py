@@ -17,7 +17,7 @@ from transformers.utils import cached_file
 
 from .. import hub
 from ..errors import UserError
-from ..model_files import HEADS, MANIFEST
+from ..storage.model_files import HEADS, MANIFEST
 from ..tasks import Task, TaskKind
 from . import adapters, vocabulary
 from .families import first_position

@@ -15,11 +15,11 @@ from ..batching.packing import PackedBatch, TaskInputs
 from ..batching.rows import RowSource
 from ..batching.table import TokenTable
 from ..batching.tokenizing import Table, input_cells, tokenize
+from ..data.row_numbers import source_name
 from ..errors import UserError
-from ..places import source_name
 from ..tasks import Task, label_cells, label_column, score
-from ..tasks.language import LanguageKind
-from ..tasks.question_answering import QuestionAnswering
+from ..tasks.kinds.language import LanguageKind
+from ..tasks.kinds.question_answering import QuestionAnswering
 from .generation import generate
 from .model import MultiTaskModel
 

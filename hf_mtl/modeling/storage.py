@@ -25,13 +25,14 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from .. import hub, model_files
+from .. import hub
 from ..errors import UserError
-from ..formats import MISSING, DamagedFileError, parse_json, read_json, reading, versioned
 from ..gradients.shards import stock_class
-from ..model_files import HEADS, MANIFEST
 from ..redaction import without_secrets
 from ..reporting.card import Record, write_whole_card
+from ..storage import model_files
+from ..storage.formats import MISSING, DamagedFileError, parse_json, read_json, reading, versioned
+from ..storage.model_files import HEADS, MANIFEST
 from ..tasks import Task, TaskKind
 from . import adapters
 lazy from .model import MultiTaskModel

@@ -7,8 +7,8 @@ import numpy as np
 from datasets import Dataset
 
 from ..checks.scan import Inputs, Labels
+from ..data.row_numbers import select_rows
 from ..errors import UserError
-from ..places import select_rows
 from ..tasks import Task, input_columns, label_cells
 
 DEFAULT_SHARE = 0.1

@@ -11,11 +11,11 @@ from datasets import Dataset
 from ..batching.tokenizing import token_batches
 from ..checks import Problem, Report, check_data, collecting, enforce, summarize
 from ..config import MultiTaskConfig
+from ..data.row_numbers import source_name
 from ..errors import UserError
 from ..modeling.loading import saved_model
-from ..places import source_name
 from ..tasks import Task, infer_task, load_metrics, resolve_labels
-from ..tasks.sequence_kind import SequenceKind
+from ..tasks.kinds.sequence import SequenceKind
 from ..trainer import MultiTaskTrainer
 from ..training.task_data import declared_tasks
 from .holdout import hold_out

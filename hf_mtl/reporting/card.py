@@ -1,6 +1,5 @@
 """Model cards. A card holds nothing but a `Record` and the tasks' descriptions: no rows and no paths."""
 
-import hashlib
 import io
 import json
 import re
@@ -13,15 +12,12 @@ from typing import Any
 from pydantic import TypeAdapter
 from ruamel.yaml import YAML
 
-from ..atomic_write import write_atomically, write_json
-from ..formats import read_json, reading
+from ..storage.atomic_write import write_atomically, write_json
+from ..storage.card_files import CARD, RECORD, is_generated, signed, unsigned
+from ..storage.formats import read_json, reading
 from .usage import stock_snippet, whole_snippet
 lazy from ..tasks import Task
 
-CARD = "README.md"
-RECORD = "hf_mtl_card.json"
-
-_SEAL = "\n<!-- Written by hf_mtl, which never replaces it once it is edited. {} -->\n"
 _IN_FOLDER = 'Run this in the model\'s folder, or put its path in place of `"."`.\n\n'
 _LABELS_SHOWN = 200
 _HUB_TASKS = {
@@ -70,27 +66,18 @@ def write_stock_card(folder: Path, record: Record, task: Task) -> None:
     _write(folder, _render(record, [task], record.name or task.name, summary, library, snippet))
 
 
-def is_generated(card: bytes) -> bool:
-    """Whether this is a card just as it was written here."""
-    return card == _sealed(card[: -len(_sealed(b""))])
-
-
 def addressed(card: bytes, repo_id: str, revision: str | None) -> bytes:
     """A generated card whose snippet loads from this repository."""
     source = json.dumps(repo_id) + (f", revision={json.dumps(revision)}" if revision else "")
-    text = card[: -len(_sealed(b""))].decode()
+    text = unsigned(card).decode()
     loads = r'(?m)^(\w+ = \w+\.(?:pipeline|from_pretrained)\()"[^"]*"(, revision="[^"]*")?'
-    return _sealed(re.sub(loads, lambda call: call[1] + source, text).replace(_IN_FOLDER, "").encode())
-
-
-def _sealed(body: bytes) -> bytes:
-    return body + _SEAL.format(hashlib.sha256(body).hexdigest()[:16]).encode()
+    return signed(re.sub(loads, lambda call: call[1] + source, text).replace(_IN_FOLDER, "").encode())
 
 
 def _write(folder: Path, text: str) -> None:
     path = folder / CARD
     if not path.exists() or is_generated(path.read_bytes()):
-        write_atomically(path, _sealed(text.encode()))
+        write_atomically(path, signed(text.encode()))
 
 
 def _render(record: Record, tasks: Sequence[Task], name: str, summary: str, library: str, snippet: str) -> str:

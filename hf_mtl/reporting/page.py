@@ -7,13 +7,13 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
-from ..atomic_folder import recover
-from ..atomic_write import write_atomically
-from ..checkpoint_folders import complete_checkpoints
 from ..data.writing import check_folder
 from ..errors import UserError
-from ..formats import read_json
-from ..model_files import MANIFEST, REPORT, REPORT_SIGNATURE
+from ..storage.atomic_folder import recover
+from ..storage.atomic_write import write_atomically
+from ..storage.checkpoint_folders import complete_checkpoints
+from ..storage.formats import read_json
+from ..storage.model_files import MANIFEST, REPORT, REPORT_SIGNATURE
 from .sections import Section, audit_sections, comparison_sections, grouping_sections, run_sections
 lazy from ..data.reading import read_batches
 

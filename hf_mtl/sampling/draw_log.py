@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
-from ..atomic_write import atomic_path
 from ..errors import UserError
-from ..formats import FORMAT_VERSION, check_version
+from ..storage.atomic_write import atomic_path
+from ..storage.formats import FORMAT_VERSION, check_version
 
 FILE_NAME = "draws.jsonl"
 

@@ -1,12 +1,11 @@
 """Tasks and their kinds: columns, labels, heads, losses, decoding and metrics."""
 
-from .base import BLANK, BadCell, TaskKind
+from .base import BLANK, BadCell, Task, TaskKind, check_names, task_name
 from .cells import words
 from .columns import input_columns, label_cells, label_column
+from .infer.resolve import describe, infer_task, resolve_labels, resolve_task
 from .kinds import KINDS
-from .resolve import describe, infer_task, resolve_labels, resolve_task
 from .scoring import headline, load_metrics, score
-from .task import Task, check_names, task_name
 
 __all__ = [
     "BLANK",

@@ -1,16 +1,164 @@
-"""The interface of a task kind."""
+"""`Task` and `TaskKind`. Each refers to the other: a task has a kind, and a kind's methods take the task."""
 
-from collections.abc import Sequence
-from typing import Any
+import dataclasses
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from pydantic import Field, TypeAdapter, ValidationError
 from torch import Tensor
 
+from ..errors import UserError, unknown
+from ..limits import MAX_TASKS, TOO_MANY_TASKS
+from .cells import label_name
 lazy from .scan import LabelColumn
-lazy from .task import Task
 
 BLANK = -100  # the class index of a unit without a label
 ABSENT = -1e4  # the logit of a choice or token that a row does not have
+KINDS: dict[str, TaskKind] = {}  # the built-in kinds by name, filled by the `kinds` package
+
+_NAME = re.compile(r"\w[\w.-]{0,63}")
+_LOG_PREFIX = re.compile(r"^(eval|test)_")  # loggers would file the task's training figures under evaluation
+
+_Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_Count = Annotated[int, Field(gt=0)]
+_SETTINGS: dict[str, tuple[Any, str]] = {
+    "text": (str | None, "a column name"),
+    "text_pair": (str | None, "a column name"),
+    "label": (str | None, "a column name"),
+    "role": (Literal["primary", "auxiliary"], "'primary' or 'auxiliary'"),
+    "weight": (_Weight, "a number, 0 or more"),
+    "labels": (list[str | bool | int | float] | None, "a list of label names"),
+    "class_weights": (
+        Literal["balanced"] | dict[Any, _Weight] | list[_Weight] | None,
+        "'balanced', a list of weights or a mapping from label to weight, none negative",
+    ),
+    "batch_size": (_Count | None, "a whole number above 0"),
+    "max_length": (_Count | None, "a whole number above 0"),
+    "question": (str | None, "a column name"),
+    "prefix": (str, "a text"),
+    "prompt_format": (Literal["chat", "plain"] | None, "'chat' or 'plain'"),
+    "covariance_alignment": (bool, "true or false"),
+    "clean_validation": (bool, "true or false"),
+    "label_format": (Literal["names", "indices", "multi_hot"] | None, "'names', 'indices' or 'multi_hot'"),
+}
+_VALIDATORS = {key: TypeAdapter(annotation) for key, (annotation, _) in _SETTINGS.items()}
+
+
+@dataclasses.dataclass
+class Task:
+    """What to learn from which columns. A task holds no data; what is left out is inferred from the training rows.
+
+    Args:
+        name: Names the task's metrics, logs and export folder.
+        kind: A name in `KINDS`, or a `TaskKind`.
+        text: The input column.
+        text_pair: The second input column. `""` stops one from being inferred.
+        label: The label column.
+        role: `"primary"` tasks are the goal, `"auxiliary"` ones only help.
+        weight: Multiplies the task's loss. At 0 the task is evaluated but never trained.
+        metric: An `evaluate` name, script or module, `{"name": …, **options}`, or a list of these.
+        labels: The classes, in the order of the head's outputs. For regression, odd values that are real scores.
+        class_weights: A list in that order, a mapping by label, or `"balanced"`.
+        batch_size: Overrides the run's batch size.
+        max_length: Overrides the run's token limit.
+        noise_method: Overrides the run's noise method.
+        clean_validation: The validation labels are right although the training labels are noisy.
+        label_format: Whether cells hold `"names"`, `"indices"` into `labels`, or `"multi_hot"` vectors.
+        question: A column that multiple choice appends to `text`.
+        prefix: What seq2seq puts before each source, such as `"translate English to German: "`.
+        covariance_alignment: Learn a square map of the token embeddings for this task alone.
+        prompt_format: Whether causal_lm takes a text as a user's turn in the chat template (`"chat"`), or as it is
+            (`"plain"`).
+    """
+
+    name: str
+    kind: str | TaskKind | None = None
+    text: str | None = None
+    text_pair: str | None = None
+    label: str | None = None
+    role: str = "primary"
+    weight: float = 1.0
+    metric: Any = None
+    labels: list[str] | None = None
+    class_weights: list[float] | dict[Any, float] | str | None = None
+    batch_size: int | None = None
+    max_length: int | None = None
+    noise_method: Any = None
+    clean_validation: bool = False
+    label_format: str | None = None
+    question: str | None = None
+    prefix: str = ""
+    covariance_alignment: bool = False
+    prompt_format: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not _NAME.fullmatch(self.name) or _LOG_PREFIX.match(self.name):
+            raise UserError(
+                f"{self.name!r} cannot name a task. Use a text of up to 64 letters, digits, '_', '.' and '-' that "
+                f"does not start with '.', '-', 'eval_' or 'test_', such as {task_name(str(self.name))!r}."
+            )
+        self._check_kind()
+        for key, (_, expected) in _SETTINGS.items():
+            try:
+                setattr(self, key, _VALIDATORS[key].validate_python(getattr(self, key)))
+            except ValidationError:
+                raise self.error(f"`{key}` must be {expected}.") from None
+        if self.labels is not None:
+            self.labels = [label if isinstance(label, str) else label_name(label) for label in self.labels]
+            if len(set(self.labels)) < len(self.labels) or not all(label.strip() for label in self.labels):
+                raise self.error("`labels` holds a blank or repeated name. List each label once.")
+
+    def _check_kind(self) -> None:
+        if isinstance(self.kind, TaskKind):
+            name = getattr(self.kind, "name", None)
+            if not name or type(KINDS.get(name, self.kind)) is not type(self.kind):
+                raise self.error(f"give the kind {type(self.kind).__name__} a `name` of its own, to reload it by.")
+        elif self.kind is not None and not (isinstance(self.kind, str) and self.kind in KINDS):
+            raise self.error(str(unknown("kind", self.kind, KINDS)))
+
+    @property
+    def output_names(self) -> list[str]:
+        """The labels that the head scores. Those of a regression only vouch for odd values."""
+        return [] if self.kind == "regression" else self.labels or []
+
+    @property
+    def primary(self) -> bool:
+        return self.role == "primary"
+
+    @property
+    def spec(self) -> TaskKind:
+        """The kind's object, whether `kind` is a name or an object."""
+        if self.kind is None:
+            raise self.error("the kind is not known yet. Set `kind`, or pass the task through `resolve_task`.")
+        return KINDS[self.kind] if isinstance(self.kind, str) else self.kind
+
+    def error(self, problem: str) -> UserError:
+        """The error for a mistake in this task's settings or data."""
+        return UserError(f"Task {self.name!r}: {problem}")
+
+    def to_json(self) -> dict[str, Any]:
+        """The settings as plain values, without the noise method and metric objects."""
+        data = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        del data["noise_method"]
+        data["kind"] = None if self.kind is None else self.spec.name
+        if not _is_plain(self.metric):
+            listed = self.metric if isinstance(self.metric, list | tuple) else []
+            data["metric"] = [metric for metric in listed if _is_plain(metric)] or None
+        return data
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any], kinds: Iterable[TaskKind] = ()) -> Task:
+        """The inverse of `to_json`. A custom kind is looked up by name in `kinds`."""
+        custom = {kind.name: kind for kind in kinds}
+        kind = data.get("kind")
+        if kind is not None and kind not in KINDS and kind not in custom:
+            raise UserError(f"Task {data['name']!r} has the custom kind {kind!r}. Pass its object in `kinds=[...]`.")
+        if kind == "causal_lm":
+            data = {"prompt_format": "plain", **data}  # up to 0.2.0, no text went through the template
+        return cls(**{**data, "kind": custom.get(str(kind), kind)})
 
 
 class TaskKind:
@@ -117,3 +265,29 @@ class BadCell(ValueError):
     def __init__(self, index: int, problem: str) -> None:
         super().__init__(problem)
         self.index = index
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(map(_is_plain, value.values()))
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, str | int | float)
+
+
+def task_name(file_stem: str) -> str:
+    """A legal task name that resembles a file's name."""
+    name = "_".join(re.findall(r"[\w.-]+", unicodedata.normalize("NFC", file_stem))).lstrip(".-")
+    return _LOG_PREFIX.sub(r"\1-", name)[:64] or "task"
+
+
+def check_names(tasks: Iterable[Task]) -> None:
+    """Refuse names that would share an export folder on a file system that ignores case, and too many tasks."""
+    seen: dict[str, str] = {}
+    for task in tasks:
+        key = task.name.casefold()
+        if key in seen:
+            raise UserError(f"Two tasks are named {seen[key]!r} and {task.name!r}. Rename one; case is ignored.")
+        seen[key] = task.name
+        if len(seen) > MAX_TASKS:
+            raise UserError(TOO_MANY_TASKS)

@@ -9,12 +9,11 @@ import numpy as np
 
 from ..errors import UserError, unknown
 from ..limits import MAX_CLASSES
-from .base import BLANK
+from .base import BLANK, Task
 from .cells import is_blank, label_key, label_name, number
 from .labels import UNLABELLED, LabelIndex
 from .placeholders import notes, placeholders
 from .scan import LabelColumn
-lazy from .task import Task
 
 TOKEN_IDS = "input_ids"  # the text column of a dataset that is already tokenised
 

@@ -9,11 +9,10 @@ import pyarrow as pa
 lazy from datasets import Dataset
 
 from ..errors import unknown
-from .base import BLANK
+from .base import BLANK, Task
 from .chats import CHAT_COLUMNS
 from .labels import LabelIndex
 from .scan import LabelColumn, is_list_type
-from .task import Task
 
 
 def column_key(name: str) -> str:

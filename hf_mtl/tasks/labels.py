@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from .base import BLANK, BadCell
+from .base import BLANK, BadCell, Task
 from .cells import is_blank, label_key, label_name, number
-lazy from .task import Task
 
 UNLABELLED = ("-1", str(BLANK))  # these mean "no label", unless the task has a class of that name
 

@@ -7,8 +7,7 @@ import numpy as np
 from datasets import Features, List, Value
 from scipy.stats import rankdata
 
-from ..tag_schemes import is_outside
-from .entities import entities
+from ..data.tag_schemes import entities, is_outside
 
 
 class LocalMetric(evaluate.Metric):

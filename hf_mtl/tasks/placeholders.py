@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Mapping
 from statistics import median
 
-from ..prose import word_count
-from ..tag_schemes import marks_entities
+from ..data.tag_schemes import marks_entities
+from ..data.word_counts import word_count
 from .cells import label_key, number
 
 # What spreadsheets, databases, programs and labelling rules write for "nothing".

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 lazy from datasets import Dataset
 
-from ..places import is_selection, rows_in
+from ..data.row_numbers import is_selection, rows_in
 from .cells import is_blank
 
 BATCH_ROWS = 50_000

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 lazy import evaluate
 
-from .task import Task
+from .base import Task
 
 _LOWER_IS_BETTER = re.compile(r"(^|_)(r?msl?e|mae|s?mape|mase|[wct]er|loss|error|distance|perplexity|brier)(_|$)", re.I)
 

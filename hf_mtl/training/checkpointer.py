@@ -13,18 +13,18 @@ from transformers import TrainerState
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 
-from .. import checkpoint_folders, model_files
-from ..checkpoint_folders import IDENTITY, RUN_STATE, read_run_state, read_tensors
 from ..config import MultiTaskConfig
 from ..errors import UserError
-from ..formats import read_json, versioned
 from ..gradients.process_group import ProcessGroup
 from ..gradients.shards import reshard, sharded_like, stock_class, whole
-from ..interruption import SIGNALS, Interruption
 from ..modeling import adapters, storage
 from ..modeling.model import MultiTaskModel
-from ..run_folder import RunFolder
+from ..storage import checkpoint_folders, model_files
+from ..storage.checkpoint_folders import IDENTITY, RUN_STATE, read_run_state, read_tensors
+from ..storage.formats import read_json, versioned
+from ..storage.run_folder import RunFolder
 from .identity import RunIdentity
+from .interruption import SIGNALS, Interruption
 
 logger = logging.getLogger("hf_mtl")
 

@@ -14,7 +14,7 @@ from ..errors import UserError
 from ..gradients.process_group import ProcessGroup
 from ..modeling.model import MultiTaskModel
 from ..tasks import Task
-from ..tasks.language import LanguageKind
+from ..tasks.kinds.language import LanguageKind
 from . import task_data
 from .evaluation import EvaluationSet, spread_over
 from .tokens import Tokenizer

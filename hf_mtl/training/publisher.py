@@ -12,10 +12,11 @@ from ..config import MultiTaskConfig
 from ..errors import UserError
 from ..gradients.process_group import ProcessGroup
 from ..modeling.model import MultiTaskModel
-from ..reporting.card import CARD, Record, write_stock_card, write_whole_card
+from ..reporting.card import Record, write_stock_card, write_whole_card
 from ..reporting.logs import by_task
 from ..step.noisy_tasks import NoisyTask
 from ..step.resolving import Methods
+from ..storage.card_files import CARD
 from ..tasks import Task
 from . import record
 

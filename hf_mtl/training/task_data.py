@@ -16,7 +16,7 @@ from ..data.header import COMPARED_ROWS, refuse_data_as_names
 from ..data.reading import as_dataset
 from ..errors import UserError, unknown
 from ..tasks import Task, check_names, load_metrics, resolve_task
-from ..tasks.sequence_kind import SequenceKind, text_of
+from ..tasks.kinds.sequence import SequenceKind, text_of
 from .tokens import Tokenizer
 
 logger = logging.getLogger("hf_mtl")

@@ -19,11 +19,11 @@ from ..batching.rows import RowSource
 from ..batching.sources import DataSource
 from ..checks import check_data, enforce
 from ..errors import UserError, unknown
-from ..formats import versioned
 from ..modeling.loading import assemble, saved_model
 from ..modeling.model import MultiTaskModel
 from ..sampling.draw_log import Draw, write_draws
 from ..step.task_objective import TaskObjective
+from ..storage.formats import versioned
 from ..tasks import Task, describe
 from . import task_data
 from .arguments import check_task_arguments, refuse_overrides

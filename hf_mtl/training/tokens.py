@@ -13,9 +13,9 @@ from transformers import PreTrainedTokenizerBase
 from ..batching.omissions import Omissions
 from ..batching.table import TokenTable
 from ..batching.tokenizing import token_batches, tokenize
+from ..data.row_numbers import source_name
 from ..errors import UserError
 from ..gradients.process_group import ProcessGroup
-from ..places import source_name
 from ..tasks import Task
 
 

@@ -10,8 +10,8 @@ from torch.utils.data import Subset
 from ..checks import check_data, enforce
 from ..checks.scan import Inputs, Labels
 from ..config import MultiTaskConfig
+from ..data.row_numbers import row_names, select_rows
 from ..errors import UserError
-from ..places import row_names, select_rows
 from ..tasks import BLANK, Task, input_columns
 from .task_data import datasets_by_task
 

@@ -6,7 +6,7 @@ from datasets import Dataset
 
 from hf_mtl import Task, UserError
 from hf_mtl.checks import check_data, enforce
-from hf_mtl.places import select_rows
+from hf_mtl.data.row_numbers import select_rows
 from hf_mtl.tasks import resolve_task
 
 

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from hf_mtl.data.reading import read_table
-from hf_mtl.places import rows_in
+from hf_mtl.data.row_numbers import rows_in
 
 
 @pytest.fixture

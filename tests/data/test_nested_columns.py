@@ -7,7 +7,7 @@ import pytest
 from hf_mtl import Task, UserError
 from hf_mtl.batching.tokenizing import input_cells
 from hf_mtl.data.reading import as_dataset, read_batches, read_table
-from hf_mtl.places import select_rows
+from hf_mtl.data.row_numbers import select_rows
 from hf_mtl.tasks import label_cells, resolve_task
 from hf_mtl.tasks.cells import as_nested
 

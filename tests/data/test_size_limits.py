@@ -137,7 +137,7 @@ def test_measuring_parquet_copes_with_every_sort_of_text(tmp_path):
 
 
 def test_many_rows_times_many_labels(monkeypatch):
-    monkeypatch.setattr("hf_mtl.tasks.multi_label.MAX_TARGETS", 500)
+    monkeypatch.setattr("hf_mtl.tasks.kinds.multi_label.MAX_TARGETS", 500)
     data = as_dataset([{"text": "a", "labels": [f"t{n % 20}", "all"]} for n in range(40)])
     with pytest.raises(UserError, match="40 rows with 21 different labels"):
         resolve_task(Task("t"), data)

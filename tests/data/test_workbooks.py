@@ -4,8 +4,8 @@ import pytest
 from openpyxl import Workbook
 
 from hf_mtl.data.reading import read_table
+from hf_mtl.data.row_numbers import rows_in
 from hf_mtl.errors import UserError
-from hf_mtl.places import rows_in
 
 TABLE = [["text", "label"], ["good", "pos"], ["bad", "neg"]]
 CLEAN = {"text": ["good", "bad"], "label": ["pos", "neg"]}

@@ -11,7 +11,7 @@ from hf_mtl import Task, UserError
 from hf_mtl.batching.omissions import Omissions
 from hf_mtl.batching.tokenizing import tokenize
 from hf_mtl.tasks import resolve_task
-from hf_mtl.tasks.sequence_kind import Omission
+from hf_mtl.tasks.kinds.sequence import Omission
 from tests import toys
 
 NOTHING = {"label": None, "score": None}

@@ -7,7 +7,7 @@ from datasets import Dataset
 
 from hf_mtl import Task
 from hf_mtl.data.reading import read_table
-from hf_mtl.places import rows_in
+from hf_mtl.data.row_numbers import rows_in
 from hf_mtl.recipe.holdout import hold_out
 from hf_mtl.tasks import resolve_task
 from tests import toys

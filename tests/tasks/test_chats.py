@@ -14,7 +14,7 @@ from hf_mtl.batching.omissions import Omissions
 from hf_mtl.batching.tokenizing import tokenize
 from hf_mtl.data.reading import as_dataset, read_table
 from hf_mtl.tasks import label_cells, resolve_task, score
-from hf_mtl.tasks.sequence_kind import Omission
+from hf_mtl.tasks.kinds.sequence import Omission
 from tests import chats, toys
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hf_mtl import MultiTaskModel, Task
-from hf_mtl.tasks.regression import Regression
+from hf_mtl.tasks.kinds.regression import Regression
 from tests import toys
 
 
