@@ -1,12 +1,13 @@
 """Every private name of transformers that this package uses. tests/test_compat.py checks each against the library."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import Trainer, TrainingArguments
+from transformers import PreTrainedConfig, PreTrainedModel, Trainer, TrainingArguments
 
 JSON_ARGUMENTS: list[str] = TrainingArguments._VALID_DICT_FIELDS  # parsed as JSON when given as text
 TRAIN_SAMPLER_HOOK = "_get_train_sampler"
@@ -104,3 +105,41 @@ def layer_classes(model: nn.Module) -> Iterator[str]:
 
 def has_custom_loss_function(model: nn.Module) -> bool:
     return hasattr(model, "_loss_function")
+
+
+def is_fsdp_managed(model: nn.Module) -> bool:
+    return getattr(model, "_is_fsdp_managed_module", False)
+
+
+def auto_classes(auto_model: Any) -> Mapping[type, Any]:
+    """The model class that an `AutoModelFor…` picks for each class of config."""
+    return auto_model._model_mapping
+
+
+def init_weights(model: PreTrainedModel, module: nn.Module) -> None:
+    """Initialise one of the model's modules, without its children."""
+    model._init_weights(module)
+
+
+def prefers_eager_attention(model: PreTrainedModel) -> bool:
+    """Whether it uses eager attention although it could use SDPA."""
+    return model.config._attn_implementation == "eager" and model._supports_sdpa
+
+
+@contextmanager
+def using_attention(config: PreTrainedConfig, implementation: str) -> Iterator[None]:
+    before, config._attn_implementation = config._attn_implementation, implementation
+    try:
+        yield
+    finally:
+        config._attn_implementation = before
+
+
+def t5_distance_classes(attention: Any, *, bidirectional: bool) -> Callable[[Tensor], Tensor]:
+    """From key positions minus query positions to rows of a `T5Attention`'s table of biases."""
+    return partial(
+        attention._relative_position_bucket,
+        bidirectional=bidirectional,
+        num_buckets=attention.relative_attention_num_buckets,
+        max_distance=attention.relative_attention_max_distance,
+    )

@@ -6,11 +6,15 @@ import re
 from pathlib import Path
 
 import pytest
-from transformers import PreTrainedConfig, PreTrainedModel, Trainer, TrainingArguments
+import torch
+from transformers import AutoModel, PreTrainedConfig, PreTrainedModel, Trainer, TrainingArguments
+from transformers.distributed import fsdp
+from transformers.models.t5.modeling_t5 import T5Attention
 
 from hf_mtl import MultiTaskMixin, compat
 
-LIBRARY = "\n".join(inspect.getsource(cls) for cls in (Trainer, TrainingArguments, PreTrainedModel, PreTrainedConfig))
+OWNERS = Trainer, TrainingArguments, PreTrainedModel, PreTrainedConfig, AutoModel, T5Attention, fsdp
+LIBRARY = "\n".join(map(inspect.getsource, OWNERS))
 OVERRIDES = [name for name in vars(compat.TrainerHooks) if re.match("_[a-z]", name)]
 
 
@@ -39,10 +43,11 @@ def test_the_library_still_has_what_is_used(name):
     assert re.search(rf"\b{name}\b", LIBRARY)
 
 
-def test_no_other_module_overrides_or_calls_a_private_method_of_the_trainer():
-    private = {name for name in (*vars(Trainer), *vars(TrainingArguments)) if re.match("_[A-Za-z]", name)}
+def test_no_other_module_uses_a_private_name_of_the_library():
+    private = set(re.findall(r"\.(_[A-Za-z]\w+)", LIBRARY)) | {name for owner in OWNERS for name in vars(owner)}
+    private = {name for name in private if re.match("_[A-Za-z]", name)} | private_names(compat.__file__)
+    private -= set(dir(torch.nn.Module()))
     for path in Path(compat.__file__).parent.rglob("*.py"):
         if path.name != "compat.py":
             assert not private & private_names(path), path
-    from_trainer = {name for name in vars(MultiTaskMixin) if name in private}
-    assert not from_trainer
+    assert not private & vars(MultiTaskMixin).keys()

@@ -1,32 +1,21 @@
 """Backward passes that leave each slot's gradient in a `GradientStore`."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from .. import kernels
 from .alignment import agreeing
 from .rules import EmbeddingRule, Rule, rule_for
+from .segments import Segment, SlotLoss, segments_by_slot
 from .store import GradientStore
 
-
-@dataclass
-class Term:
-    """Losses that come from one run of a pass's rows and belong to one slot."""
-
-    slot: int
-    rows: range
-    losses: Tensor  # [units], with every weight applied
-    unit_rows: np.ndarray  # [units]
-
-
 # Runs the model and returns the losses. Before layers run, it marks the row of each of their inputs, in rising order.
-Forward = Callable[[Callable[[np.ndarray], None]], Sequence[Term]]
+Forward = Callable[[Callable[[Tensor], None]], Sequence[SlotLoss]]
 
 
 class Unsplittable(RuntimeError):
@@ -41,10 +30,10 @@ class LoopEngine:
         self.tables: list[nn.Parameter] = []
 
     def backward(self, forward: Forward, store: GradientStore) -> None:
-        terms = forward(lambda rows: None)
-        slots = list(dict.fromkeys(term.slot for term in terms))
+        losses = forward(lambda row_ids: None)
+        slots = list(dict.fromkeys(loss.slot for loss in losses))
         for slot in slots:
-            _backpropagate([term for term in terms if term.slot == slot], last=slot == slots[-1])
+            _backpropagate([loss for loss in losses if loss.slot == slot], last=slot == slots[-1])
             self._collect(store, slot)
 
     def _collect(self, store: GradientStore, slot: int) -> None:
@@ -55,27 +44,16 @@ class LoopEngine:
 
 
 @dataclass
-class Record:
-    """What one layer saw and got back, a line for each token."""
+class LayerCapture:
+    """A layer's inputs and output gradient, a line for each token."""
 
     rule: Rule
-    rows: np.ndarray
+    row_ids: Tensor
     inputs: Tensor
     gradient: Tensor
 
-    def accumulate(self, store: GradientStore, terms: Iterable[Term]) -> None:
-        spans: list[list[int]] = []
-        for term in terms:
-            start, stop = self.rows.searchsorted((term.rows.start, term.rows.stop)).tolist()
-            if spans and spans[-1][0] == term.slot and start <= spans[-1][2]:
-                spans[-1][2] = stop
-            elif start < stop:
-                spans.append([term.slot, start, stop])
-        for slot, start, stop in spans:
-            self.rule.accumulate(store, slot, self.inputs[start:stop], self.gradient[start:stop])
 
-
-class _Tap(torch.autograd.Function):
+class _CaptureBackward(torch.autograd.Function):
     """Passes a layer's output through, and in backward hands its input and output gradient to `receive`."""
 
     @staticmethod
@@ -106,19 +84,21 @@ class OnePassEngine(LoopEngine):
         self.tables = [
             rule.layer.weight for rule in rules if isinstance(rule, EmbeddingRule) and rule.layer.weight not in dense
         ]
-        self._forwards = {rule.layer: partial(self._tapped, rule) for rule in rules}
+        self._forwards = {rule.layer: partial(self._capturing_forward, rule) for rule in rules}
         # With one slot nothing needs splitting, and only tables and large products still gain from their rules.
-        self._worth_it = {rule.layer: self._forwards[rule.layer] for rule in rules if rule.beats_autograd}
+        self._faster_forwards = {rule.layer: self._forwards[rule.layer] for rule in rules if rule.beats_autograd}
         self._anchor = torch.zeros((), requires_grad=True)  # so that backward also reaches layers fed by constants
-        self._rows = np.empty(0, dtype=np.int64)
-        self._receive: Callable[[Record], None] | None = None
+        self._row_ids = torch.empty(0, dtype=torch.long)
+        self._receive: Callable[[LayerCapture], None] | None = None
 
     def backward(self, forward: Forward, store: GradientStore) -> None:
-        with kernels.replaced_forwards(self._forwards if store.slots > 1 else self._worth_it):
-            rounds = _rounds(forward(self._set_row_ids))
-            for terms in rounds:
-                self._receive = partial(Record.accumulate, store=store, terms=terms)
-                _backpropagate(terms, last=terms is rounds[-1])
+        with kernels.replaced_forwards(self._forwards if store.slots > 1 else self._faster_forwards):
+            passes = _backward_passes(forward(self._set_row_ids))
+            for losses in passes:
+                self._receive = partial(
+                    _accumulate, store, cache(partial(segments_by_slot, losses))
+                )  # layers share row ids
+                _backpropagate(losses, last=losses is passes[-1])
         self._receive = None
         if store.slots == 1:
             self._collect(store, 0)
@@ -126,63 +106,76 @@ class OnePassEngine(LoopEngine):
             raise Unsplittable("a weight is used outside its own layer")
 
     def masked_backward(self, forward: Forward, store: GradientStore, direction: Mapping[Tensor, Tensor]) -> Tensor:
-        """For a pass with a single term: add only the rows whose gradient agrees with `direction`.
+        """For a pass with a single `SlotLoss`: add only the rows whose gradient agrees with `direction`.
 
         Returns each row's inner product with it. That is the sum, over layers and the row's tokens, of the output
         gradient times the output's change along the direction, so no row's gradient is ever built.
         """
-        records: list[Record] = []
+        captures: list[LayerCapture] = []
         with kernels.replaced_forwards(self._forwards):
-            (term,) = forward(self._set_row_ids)
-            self._receive = records.append
-            _backpropagate([term], last=True)
+            (loss,) = forward(self._set_row_ids)
+            self._receive = captures.append
+            _backpropagate([loss], last=True)
         self._receive = None
-        device = term.losses.device
-        rows = {id(record.rows): record.rows for record in records}  # few: layers share them
-        owners = {key: torch.from_numpy(own).to(device) for key, own in rows.items()}
-        alignments = torch.zeros(len(term.rows), device=device)
-        for record in records:
-            dots = (record.rule.change(record.inputs, direction) * record.gradient).sum(1)
-            alignments.index_add_(0, owners[id(record.rows)], dots.float())
-        masks = {key: agreeing(alignments)[own, None] for key, own in owners.items()}
-        while records:
-            record = records.pop()
-            gradient = record.gradient * masks[id(record.rows)].to(record.gradient.dtype)
-            record.rule.accumulate(store, term.slot, record.inputs, gradient)
+        device = loss.losses.device
+        on_device = {row_ids: row_ids.to(device) for row_ids in {capture.row_ids for capture in captures}}
+        alignments = torch.zeros(len(loss.rows), device=device)
+        for capture in captures:
+            dots = (capture.rule.change(capture.inputs, direction) * capture.gradient).sum(1)
+            alignments.index_add_(0, on_device[capture.row_ids], dots.float())
+        masks = {row_ids: agreeing(alignments)[index, None] for row_ids, index in on_device.items()}
+        while captures:
+            capture = captures.pop()
+            gradient = capture.gradient * masks[capture.row_ids].to(capture.gradient.dtype)
+            capture.rule.accumulate(store, [Segment(loss.slot, 0, len(gradient))], capture.inputs, gradient)
         return alignments
 
-    def _set_row_ids(self, rows: np.ndarray) -> None:
-        self._rows = rows
+    def _set_row_ids(self, row_ids: Tensor) -> None:
+        self._row_ids = row_ids
 
-    def _tapped(self, rule: Rule, inputs: Tensor, *others: Any, **named: Any) -> Tensor:
+    def _capturing_forward(self, rule: Rule, inputs: Tensor, *others: Any, **named: Any) -> Tensor:
         if others or named:
             raise Unsplittable(f"a {type(rule.layer).__name__} takes more than one input")
-        return _Tap.apply(rule.forward(inputs), inputs.detach(), self._anchor, partial(self._record, rule, self._rows))
+        output = rule.forward(inputs)
+        return _CaptureBackward.apply(
+            output, inputs.detach(), self._anchor, partial(self._capture, rule, self._row_ids)
+        )
 
-    def _record(self, rule: Rule, rows: np.ndarray, inputs: Tensor, gradient: Tensor) -> None:
+    def _capture(self, rule: Rule, row_ids: Tensor, inputs: Tensor, gradient: Tensor) -> None:
         # Tokens lie on the first axis, or on the second of a single sequence.
-        axis = int(inputs.shape[:2] == (1, len(rows)) and gradient.ndim > 2)
-        if inputs.shape[: axis + 1] != (1,) * axis + (len(rows),) or gradient.shape[axis] != len(rows):
-            raise Unsplittable(f"a {type(rule.layer).__name__} got {tuple(inputs.shape)} for {len(rows)} tokens")
+        tokens = row_ids.numel()
+        axis = int(inputs.shape[:2] == (1, tokens) and gradient.ndim > 2)
+        if inputs.shape[: axis + 1] != (1,) * axis + (tokens,) or gradient.shape[axis] != tokens:
+            raise Unsplittable(f"a {type(rule.layer).__name__} got {tuple(inputs.shape)} for {tokens} tokens")
         inner = gradient.shape[axis + 1 : -1].numel()  # such as attention heads, each normalised on its own
-        rows, leading = rows if inner == 1 else rows.repeat(inner), gradient.shape[:-1]
+        if inner > 1:
+            row_ids = _repeated(row_ids, inner)
         assert self._receive is not None
-        self._receive(Record(rule, rows, inputs.flatten(0, len(leading) - 1), gradient.flatten(0, -2)))
+        self._receive(LayerCapture(rule, row_ids, inputs.flatten(0, gradient.ndim - 2), gradient.flatten(0, -2)))
 
 
-def _rounds(terms: Sequence[Term]) -> list[list[Term]]:
+@lru_cache(maxsize=4)  # so that layers still share their row ids
+def _repeated(row_ids: Tensor, times: int) -> Tensor:
+    return torch.from_numpy(row_ids.numpy().repeat(times))
+
+
+def _accumulate(store: GradientStore, segments: Callable[[Tensor], list[Segment]], capture: LayerCapture) -> None:
+    capture.rule.accumulate(store, segments(capture.row_ids), capture.inputs, capture.gradient)
+
+
+def _backward_passes(losses: Sequence[SlotLoss]) -> list[list[SlotLoss]]:
     """Slots that share rows need a backward pass each; all others go together."""
     slots: dict[range, list[int]] = {}
-    rounds: dict[int, list[Term]] = {}
-    for term in terms:
-        on_these_rows = slots.setdefault(term.rows, [])
-        if term.slot not in on_these_rows:
-            on_these_rows.append(term.slot)
-        rounds.setdefault(on_these_rows.index(term.slot), []).append(term)
-    return list(rounds.values())
+    passes: dict[int, list[SlotLoss]] = {}
+    for loss in losses:
+        on_these_rows = slots.setdefault(loss.rows, [])
+        if loss.slot not in on_these_rows:
+            on_these_rows.append(loss.slot)
+        passes.setdefault(on_these_rows.index(loss.slot), []).append(loss)
+    return list(passes.values())
 
 
-def _backpropagate(terms: Sequence[Term], *, last: bool) -> None:
-    total = torch.stack([term.losses.sum() for term in terms]).sum()
+def _backpropagate(losses: Sequence[SlotLoss], *, last: bool) -> None:
+    total = torch.stack([loss.losses.sum() for loss in losses]).sum()
     if total.requires_grad:
         total.backward(retain_graph=not last)

@@ -3,7 +3,7 @@
 A weight gradient is a sum over tokens, so a rule can be applied to any run of them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from .. import kernels
 from .alignment import forward_mode_warning_off
+from .segments import Segment
 from .store import GradientStore
 
 
@@ -33,13 +34,20 @@ class Rule:
         """The layer's output, differentiable in the inputs only."""
         return self._call(inputs, {name: parameter.detach() for name, parameter in self.trained.items()})
 
-    def accumulate(self, store: GradientStore, slot: int, inputs: Tensor, gradient: Tensor) -> None:
-        """Add to the slot the weight gradients of these tokens: `inputs` and `gradient` are [tokens, …]."""
+    def accumulate(self, store: GradientStore, segments: Sequence[Segment], inputs: Tensor, gradient: Tensor) -> None:
+        """Add each segment's weight gradients to its slot. `inputs` and `gradient` are [tokens, …].
+
+        Every split by slot goes through here, so a rule with a grouped kernel overrides just this.
+        """
+        for slot, start, stop in segments:
+            self._accumulate(store, slot, inputs[start:stop], gradient[start:stop])
+
+    def _accumulate(self, store: GradientStore, slot: int, inputs: Tensor, gradient: Tensor) -> None:
         parameters = list(self.trained.values())
         with torch.enable_grad():
             output = self._call(inputs.to(parameters[0].dtype) if inputs.is_floating_point() else inputs, {})
-        for parameter, own in zip(parameters, torch.autograd.grad(output, parameters, gradient), strict=True):
-            store.add(slot, parameter, own)
+        for parameter, found in zip(parameters, torch.autograd.grad(output, parameters, gradient), strict=True):
+            store.add(slot, parameter, found)
 
     def change(self, inputs: Tensor, direction: Mapping[Tensor, Tensor]) -> Tensor:
         """How fast the output changes as the weights move along `direction`."""
@@ -66,7 +74,7 @@ class LinearRule(Rule):
     def forward(self, inputs: Tensor) -> Tensor:
         return kernels.constant_linear(self.layer, inputs)
 
-    def accumulate(self, store: GradientStore, slot: int, inputs: Tensor, gradient: Tensor) -> None:
+    def _accumulate(self, store: GradientStore, slot: int, inputs: Tensor, gradient: Tensor) -> None:
         if "weight" in self.trained:
             store.add_product(slot, self.layer.weight, gradient, inputs.to(gradient.dtype))
         if "bias" in self.trained:
@@ -85,7 +93,7 @@ class Conv1DRule(LinearRule):
     def forward(self, inputs: Tensor) -> Tensor:
         return kernels.constant_conv1d(self.layer, inputs)
 
-    def accumulate(self, store: GradientStore, slot: int, inputs: Tensor, gradient: Tensor) -> None:
+    def _accumulate(self, store: GradientStore, slot: int, inputs: Tensor, gradient: Tensor) -> None:
         if "weight" in self.trained:
             store.add_product(slot, self.layer.weight, inputs.to(gradient.dtype), gradient)
         if "bias" in self.trained:
@@ -98,7 +106,7 @@ class Conv1DRule(LinearRule):
 class EmbeddingRule(Rule):
     beats_autograd = True
 
-    def accumulate(self, store: GradientStore, slot: int, inputs: Tensor, gradient: Tensor) -> None:
+    def _accumulate(self, store: GradientStore, slot: int, inputs: Tensor, gradient: Tensor) -> None:
         if self.layer.padding_idx is not None:
             gradient = gradient * (inputs != self.layer.padding_idx)[:, None]
         store.add_rows(slot, self.layer.weight, inputs, gradient)
@@ -108,7 +116,7 @@ class EmbeddingRule(Rule):
 
 
 class LayerNormRule(Rule):
-    def accumulate(self, store: GradientStore, slot: int, inputs: Tensor, gradient: Tensor) -> None:
+    def _accumulate(self, store: GradientStore, slot: int, inputs: Tensor, gradient: Tensor) -> None:
         if "weight" in self.trained:
             store.add(slot, self.layer.weight, (gradient * self._normalized(inputs)).sum(0))
         if "bias" in self.trained:

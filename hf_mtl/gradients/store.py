@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import kernels
 from .parameters import ParameterTable
 from .process_group import ProcessGroup
-from .shards import from_local, is_sharded, local, whole
+from .shards import from_local, full_tensor, is_sharded, local
 
 _CHUNK = 8192
 
@@ -266,7 +266,7 @@ class GradientStore:
     def gradient(self, slot: int) -> dict[Tensor, Tensor]:
         """One slot's whole gradient of every parameter that the step reached. It lasts until the next `begin`."""
         shards = self._unflatten(self._matrix[slot], slot) | self.task_specific[slot]
-        return {p: whole(from_local(shards[p], p)) for p in self._parameters if p in shards}
+        return {p: full_tensor(from_local(shards[p], p)) for p in self._parameters if p in shards}
 
     def _unflatten(self, vector: Tensor, slot: int | None) -> dict[Tensor, Tensor]:
         self._replicas.all_gather(vector)

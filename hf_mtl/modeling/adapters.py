@@ -199,5 +199,5 @@ def read_adapter(folder: Path, backbone: PreTrainedModel) -> None:
     config = peft.LoraConfig.from_pretrained(str(folder / FOLDER))
     config.init_lora_weights = True  # some initialisations would change the saved base weights a second time
     add_adapter(backbone, config)
-    saved = {name.removeprefix(_PEFT_PREFIX): own for name, own in load_file(folder / FOLDER / _WEIGHTS).items()}
+    saved = {name.removeprefix(_PEFT_PREFIX): tensor for name, tensor in load_file(folder / FOLDER / _WEIGHTS).items()}
     peft.set_peft_model_state_dict(backbone, saved)

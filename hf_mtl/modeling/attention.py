@@ -20,8 +20,8 @@ LONG = 32  # tokens in a sequence, from which on choosing queries costs less tha
 Bias = Callable[[int, Tensor, Tensor], Tensor]
 
 
-def to_device(values: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(values).to(device, non_blocking=True)
+def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    return (values if isinstance(values, Tensor) else torch.from_numpy(values)).to(device, non_blocking=True)
 
 
 class Sequences(NamedTuple):
@@ -49,7 +49,7 @@ class _Reorder(torch.autograd.Function):
         return tangent.index_select(0, ctx.there)
 
 
-class _Side:
+class _BucketLayout:
     """Moves queries, or keys and values, between the run and the buckets."""
 
     def __init__(
@@ -57,35 +57,35 @@ class _Side:
     ) -> None:
         """With `among`, the sequences are runs of those tokens."""
         self._sequences, self._device = sequences, device
-        self.real = [np.arange(sequences.lengths[own].max()) < sequences.lengths[own, None] for own in members]
+        self.real = [np.arange(sequences.lengths[bucket].max()) < sequences.lengths[bucket, None] for bucket in members]
         # [sequences, length] in each bucket; padding repeats the sequence's first token.
         self._tokens = [
-            sequences.starts[own, None] + np.arange(real.shape[1]) * real
-            for own, real in zip(members, self.real, strict=True)
+            sequences.starts[bucket, None] + np.arange(real.shape[1]) * real
+            for bucket, real in zip(members, self.real, strict=True)
         ]
         if among is not None:
-            self._tokens = [among[own] for own in self._tokens]
+            self._tokens = [among[tokens] for tokens in self._tokens]
         # One text needs no reordering.
         self._is_alone = among is None and len(sequences.starts) == 1 and sequences.starts[0] == 0
-        self._routes: dict[int, list[Tensor]] = {}
+        self._cached_indices: dict[int, list[Tensor]] = {}
 
-    def _route(self, heads: int) -> list[Tensor]:
+    def _indices(self, heads: int) -> list[Tensor]:
         """From [token, head] to [bucket, sequence, head, position], the way back, and what each leaves out."""
-        if heads not in self._routes:
+        if heads not in self._cached_indices:
             there = np.concatenate([(t[:, None] * heads + np.arange(heads)[:, None]).ravel() for t in self._tokens])
             real = np.concatenate([np.repeat(real, heads, axis=0).ravel() for real in self.real])
             back = np.full(self._sequences.tokens * heads, -1)
             back[there[real]] = np.flatnonzero(real)
-            route = there, np.maximum(back, 0), np.flatnonzero(back < 0), np.flatnonzero(~real)
-            self._routes[heads] = [to_device(indices, self._device) for indices in route]
-        return self._routes[heads]
+            indices = there, np.maximum(back, 0), np.flatnonzero(back < 0), np.flatnonzero(~real)
+            self._cached_indices[heads] = [to_device(index, self._device) for index in indices]
+        return self._cached_indices[heads]
 
     def split(self, states: Tensor) -> list[Tensor]:
         """[1, tokens, heads, width] → each bucket's [sequences, heads, length, width]."""
         if self._is_alone:
             return [states[:, : self.real[0].size].transpose(1, 2)]
         *_, heads, width = states.shape
-        there, back, outside, _ = self._route(heads)
+        there, back, outside, _ = self._indices(heads)
         pieces = _Reorder.apply(states.reshape(-1, width), there, back, outside).split(
             [r.size * heads for r in self.real]
         )
@@ -95,7 +95,7 @@ class _Side:
         _, heads, length, width = buckets[0].shape
         if self._is_alone:
             return functional.pad(buckets[0].transpose(1, 2), (0, 0, 0, 0, 0, self._sequences.tokens - length))
-        there, back, _, padding = self._route(heads)
+        there, back, _, padding = self._indices(heads)
         joined = torch.cat([bucket.reshape(-1, width) for bucket in buckets])
         return _Reorder.apply(joined, back, there, padding).view(1, -1, heads, width)
 
@@ -121,14 +121,14 @@ class Buckets:
         self._masks: dict[tuple[Any, ...], list[Tensor]] = {}
 
     @cached_property
-    def queries(self) -> _Side:
-        return _Side(self._queries, self.members, self.device)
+    def queries(self) -> _BucketLayout:
+        return _BucketLayout(self._queries, self.members, self.device)
 
     @cached_property
-    def keys(self) -> _Side:
-        return self.queries if self._keys is None else _Side(self._keys, self.members, self.device)
+    def keys(self) -> _BucketLayout:
+        return self.queries if self._keys is None else _BucketLayout(self._keys, self.members, self.device)
 
-    def asked_by(self, tokens: np.ndarray) -> Buckets:
+    def with_queries(self, tokens: np.ndarray) -> Buckets:
         """For attention without positions: only these tokens, and each sequence's first, get their true output."""
         starts, lengths, count = self._queries
         if len(starts) == 1 or lengths.max() < LONG:
@@ -137,7 +137,7 @@ class Buckets:
         firsts = among.searchsorted(starts)
         sequences = Sequences(firsts, among.searchsorted(starts + lengths) - firsts, count)
         fewer = copy.copy(self)
-        fewer.keys, fewer.queries = self.keys, _Side(sequences, self.members, self.device, among)
+        fewer.keys, fewer.queries = self.keys, _BucketLayout(sequences, self.members, self.device, among)
         return fewer
 
     def distances(self, bucket: int) -> np.ndarray:
@@ -208,7 +208,7 @@ def packed_attention(
     if not isinstance(buckets, Buckets):
         raise RuntimeError("A padded batch would lose its mask while the model is packing.")
     if buckets.last is not None and module is buckets.last[0]:
-        buckets = buckets.asked_by(buckets.last[1])
+        buckets = buckets.with_queries(buckets.last[1])
     return buckets.attend(
         *(states.transpose(1, 2) for states in (query, key, value)),
         scale=query.shape[-1] ** -0.5 if scaling is None else scaling,

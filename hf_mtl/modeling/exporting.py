@@ -11,17 +11,19 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..errors import UserError
+from ..reporting.card import write_stock_card
 from ..storage.atomic_write import writing
 from ..tasks import Task
 from . import adapters, probe, vocabulary
 from .heads import stock_model
+from .network import MultiTaskNetwork
 from .padded import Padding
-lazy from .model import MultiTaskModel
 
 logger = logging.getLogger("hf_mtl")
 
 
-def export(folder: Path, model: MultiTaskModel, tasks: Sequence[Task]) -> dict[str, Path]:
+def export(folder: Path, model: MultiTaskNetwork, names: Sequence[str] | None) -> dict[str, Path]:
+    tasks = [model.task(name) for name in names] if names else model.tasks
     targets = {task.name: folder / task.name for task in tasks}
     if folder.is_file():
         raise UserError(f"{folder} is a file. Export to a folder.")
@@ -38,10 +40,11 @@ def export(folder: Path, model: MultiTaskModel, tasks: Sequence[Task]) -> dict[s
                 _tokenizer(model, task, model.tokenizer).save_pretrained(staged)
                 vocabulary.warn_of_other_class(staged, model.tokenizer, model.config.model_type)
             staged.replace(targets[task.name])
+        write_stock_card(targets[task.name], model.record, task)
     return targets
 
 
-def _tokenizer(model: MultiTaskModel, task: Task, given: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+def _tokenizer(model: MultiTaskNetwork, task: Task, given: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
     """It pads on a side on which padding changes no answer."""
     tokenizer, padding = copy.deepcopy(given), model.padding(task)
     if task.spec.name == "causal_lm" and probe.exact_padding(model, task, [Padding.LEFT]) is Padding.LEFT:
@@ -54,7 +57,7 @@ def _tokenizer(model: MultiTaskModel, task: Task, given: PreTrainedTokenizerBase
 
 
 @torch.no_grad()
-def _stock(model: MultiTaskModel, task: Task, shared: Mapping[str, Tensor]) -> PreTrainedModel:
+def _stock(model: MultiTaskNetwork, task: Task, shared: Mapping[str, Tensor]) -> PreTrainedModel:
     head = model.head(task.name)
     stock = stock_model(task, model.backbone).to(model.backbone.dtype).eval()
     stock.config.use_cache = task.spec.language_model  # `Trainer` turns it off

@@ -16,7 +16,7 @@ class Family:
     tail: str | None = None
     last_attention: str | None = None  # whose other queries may then be left out, as it takes no positions
     reads_last_token: bool = False  # where the stock head of a whole row looks
-    # Replacements for the methods that would relate every token of the pack to every other.
+    # Replacements for the methods that would relate every token of the packed batch to every other.
     forwards: Callable[[Any], dict[nn.Module, Callable[..., Any]]] | None = None
     splits_by_row: bool = True  # otherwise weight gradients can be told apart by part only
 

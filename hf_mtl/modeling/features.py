@@ -16,17 +16,17 @@ def logits_and_features(model: MultiTaskModel, rows: Rows, task: Task) -> tuple[
     Under `model.packing`, `prune` must be off.
     """
     outputs: list[Tensor] = []
-    pack = PackedBatch([TaskInputs(rows, (task.name,))])
+    packed = PackedBatch([TaskInputs(rows, (task.name,))])
     backbone, padding = model.backbone, None if model.is_packing else model.padding(task)
     if backbone.config.is_encoder_decoder:
         backbone = backbone.get_encoder() if task.spec.tags_words else backbone.get_decoder()
-    with backbone.register_forward_hook(lambda module, inputs, output: outputs.append(output[0])):
-        (answer,) = model(pack)
+    with backbone.register_forward_hook(lambda module, inputs, hidden: outputs.append(hidden[0])):
+        (output,) = model(packed)
     tokens = len(rows.input_ids)
     states = outputs[0][0, :tokens] if padding is None else token_states(outputs, model.backbone, rows, task, padding)
     states = states.float().cpu()
-    token_rows = torch.from_numpy(pack.token_rows[:tokens])
-    means = torch.zeros(len(rows), states.shape[1]).index_add_(0, token_rows, states) / token_rows.bincount()[:, None]
+    row_ids = packed.row_ids[:tokens]
+    means = torch.zeros(len(rows), states.shape[1]).index_add_(0, row_ids, states) / row_ids.bincount()[:, None]
     read = model.read_tokens(rows, task)
-    own = states[read if len(read) == len(answer.unit_rows) else rows.first_tokens]
-    return answer.logits.cpu(), torch.stack([own, means[answer.unit_rows]], 1)
+    at_unit = states[read if len(read) == len(output.unit_rows) else rows.first_tokens]
+    return output.logits.cpu(), torch.stack([at_unit, means[output.unit_rows]], 1)

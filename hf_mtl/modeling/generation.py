@@ -20,8 +20,8 @@ from ..tasks.chat_template import PLAIN_CHAT_TEMPLATE, ChatRefused, ChatTemplate
 from ..tasks.kinds.causal_lm import CausalLM, prompt_format
 from ..tasks.kinds.sequence import Omission
 from .families import first_position
+from .model import MultiTaskModel
 from .padded import padded_inputs
-lazy from .model import MultiTaskModel
 
 _BATCH_ROWS = 32
 # All else in a generation config samples, searches or reweights. The lengths are only an export's defaults.
@@ -93,7 +93,7 @@ def generate(
     Answers that reach the limit are counted in `omissions`, or else reported at once.
     """
     assert task.max_length is not None
-    writer, index = _Writer(model.eval(), task), np.asarray(index)
+    writer, index = _Generator(model.eval(), task), np.asarray(index)
     lengths = prompts.token_counts()[index]
     limits = [writer.limit(length) for length in lengths.tolist()]
     texts, cut = [""] * len(index), 0
@@ -124,14 +124,14 @@ def _batches(rows: Iterable[int], keys: np.ndarray, size: int) -> Iterator[list[
     return (list(batch) for group in groups.values() for batch in batched(group, size, strict=False))
 
 
-class _Writer:
+class _Generator:
     """The task's stock model, and what turns its tokens into an answer."""
 
     def __init__(self, model: MultiTaskModel, task: Task) -> None:
         assert task.max_length is not None
         self._backbone, self._max_length = model.backbone, task.max_length
         self._tokenizer: Any = model.tokenizer
-        self._stock: PreTrainedModel = model.head(task.name).whole()
+        self._stock: PreTrainedModel = model.head(task.name).with_backbone()
         template = _template(model, task)
         config = self._stock.generation_config = _greedy_config(model, task, template)
         config.max_length = config.max_new_tokens = None

@@ -1,4 +1,4 @@
-"""A task's head: the stock task model, with sockets where its backbone would be.
+"""A task's head: the stock task model, with proxies where its backbone would be.
 
 So a head computes exactly what its export will, whatever the architecture.
 """
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel, PreTrainedModel
 
-from .. import kernels
+from .. import compat, kernels
 from ..errors import UserError
 from ..tasks import Task
 from .adapters import stock_name
@@ -21,7 +21,7 @@ from .adapters import stock_name
 _T5_PARTS = ("shared", "encoder", "decoder")
 
 
-class _Computed:
+class _PrecomputedOutput:
     """A backbone's output that holds hidden states, and None for whatever else a stock model passes on."""
 
     def __init__(self, hidden: Tensor, pooled: Tensor | None) -> None:
@@ -62,7 +62,7 @@ class BackboneProxy(nn.Module):
                 return output
             hidden = output[0]
         hidden = hidden if self.narrow is None else self.narrow(hidden)
-        return _Computed(hidden, target.pooler(hidden) if self._pools else None)
+        return _PrecomputedOutput(hidden, target.pooler(hidden) if self._pools else None)
 
 
 def _name_base(stock: PreTrainedModel) -> PreTrainedModel:
@@ -109,25 +109,26 @@ class Head(nn.Module):
         for name, part in self._parts.items():
             self.stock._modules[name] = BackboneProxy(part, getattr(stock, name))
         for module in self.stock.modules():
-            module._parameters.update({name: tied[own] for name, own in module._parameters.items() if own in tied})
+            module._parameters.update({name: tied[p] for name, p in module._parameters.items() if p in tied})
 
     @classmethod
     def new(cls, task: Task, backbone: PreTrainedModel) -> Head:
         with torch.device("meta"):
             stock = stock_model(task, backbone)
-        own = [module for name, module in stock.named_children() if name not in backbone_parts(stock, backbone)]
-        base = set(nn.ModuleList(getattr(stock, name) for name in backbone_parts(stock, backbone)).parameters())
+        parts = backbone_parts(stock, backbone)
+        layers = list(nn.ModuleList(child for name, child in stock.named_children() if name not in parts).modules())
+        base = set(nn.ModuleList(getattr(stock, name) for name in parts).parameters())
         fresh: dict[Tensor, nn.Parameter] = {}  # by hand: `to_empty` would undo the ties
-        for module in (stock, *nn.ModuleList(own).modules()):
+        for module in (stock, *layers):
             for name, parameter in module.named_parameters(recurse=False):
                 if parameter not in base:
                     module._parameters[name] = fresh.setdefault(parameter, nn.Parameter(torch.zeros(parameter.shape)))
             module._buffers.update(
                 {n: torch.zeros(b.shape, dtype=b.dtype) for n, b in module.named_buffers(recurse=False)}
             )
-        for module in (*nn.ModuleList(own).modules(), stock):
+        for module in (*layers, stock):
             getattr(module, "reset_parameters", lambda: None)()
-            stock._init_weights(module)
+            compat.init_weights(stock, module)
         return cls(stock, backbone).to(backbone.device, backbone.dtype)
 
     @property
@@ -136,7 +137,7 @@ class Head(nn.Module):
 
     def untrained_bias(self, outputs: int) -> nn.Parameter | None:
         """The output layer's bias, if it has one that is to be trained and is still all zeros."""
-        layers = [own for own in self.stock.modules() if isinstance(own, nn.Linear) and own.out_features == outputs]
+        layers = [m for m in self.stock.modules() if isinstance(m, nn.Linear) and m.out_features == outputs]
         bias = layers[-1].bias if layers else None
         return bias if bias is not None and bias.requires_grad and not bias.any() else None
 
@@ -144,7 +145,7 @@ class Head(nn.Module):
     def proxies(self) -> list[BackboneProxy]:
         return [getattr(self.stock, name) for name in self._parts]
 
-    def whole(self) -> PreTrainedModel:
+    def with_backbone(self) -> PreTrainedModel:
         """The stock model with the live backbone plugged in."""
         stock = _shallow(self.stock)
         stock._modules.update(self._parts)

@@ -15,7 +15,7 @@ from torch import nn
 from transformers import AutoModel, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
-from .. import hub
+from .. import compat, hub
 from ..errors import UserError
 from ..storage.model_files import HEADS, MANIFEST
 from ..tasks import Task, TaskKind
@@ -115,7 +115,7 @@ def _settle_attention(backbone: PreTrainedModel) -> None:
         config.attention_type = "original_full"
         for module in list(backbone.modules()):
             getattr(module, "set_attention_type", lambda _: None)("original_full")
-    if config._attn_implementation == "eager" and backbone._supports_sdpa:
+    if compat.prefers_eager_attention(backbone):
         config.attn_implementation = "eager"  # under this name it is saved; SDPA leaves out Gemma 2's soft cap
 
 
@@ -124,7 +124,7 @@ def _pretrained_head(model: Any, backbone: PreTrainedModel, task: Task, init_kwa
     auto_model = task.spec.auto_model
     if task.spec.unfit_for(backbone.config):
         return None  # making a new one gives the reason
-    if isinstance(model, auto_model._model_mapping[type(backbone.config)]):
+    if isinstance(model, compat.auto_classes(auto_model)[type(backbone.config)]):
         return Head(model, backbone)
     if not backbone.name_or_path:
         return None

@@ -1,73 +1,23 @@
-"""A shared backbone with one head for each task."""
+"""The model that users hold: the network, with its files and what probes have found out about it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from torch import Tensor
 
-from .. import kernels
-from ..batching.packing import PackedBatch, SetRowIds, extended
-from ..batching.rows import Rows, positions, starts
-from ..errors import UserError, unknown
-from ..gradients.parameters import ParameterTable
-from ..gradients.shards import is_sharded
-from ..reporting.card import Record, write_stock_card
+from .. import compat
+from ..batching.packing import PackedBatch
 from ..tasks import Task, TaskKind
-from ..tasks.base import ABSENT
 from . import exporting, probe, sharing, storage
-from .attention import to_device
 from .families import family
-from .heads import Head, refusing
-from .packed import PackedPass, Read
-from .padded import Padding, padded_outputs
-from .transfer import Bottleneck, align, new_alignment
+from .network import HeadOutput, MultiTaskNetwork
+from .padded import Padding
 
 
-class HeadOutput(NamedTuple):
-    """One task's output for one part of a pack. A tuple, so that FSDP finds its tensors."""
-
-    part: int
-    task: str
-    filled_logits: Tensor  # a language model's may end with filler rows
-    unit_rows: np.ndarray  # [units] rows of the pack
-
-    @property
-    def logits(self) -> Tensor:
-        """[units, outputs]"""
-        return self.filled_logits[: len(self.unit_rows)]
-
-
-class MultiTaskModel(nn.Module):
-    """`heads[i]` serves `tasks[i]`: heads are kept by position, so that any task name is safe.
-
-    Language-model tasks all have the same head, which counts as shared weights.
-    """
-
-    def __init__(
-        self,
-        backbone: PreTrainedModel,
-        tasks: Sequence[Task],
-        tokenizer: PreTrainedTokenizerBase | None = None,
-        heads: Sequence[Head] | None = None,
-    ) -> None:
-        super().__init__()
-        self.backbone = backbone
-        self.tokenizer = tokenizer
-        self.record = Record()
-        self.tasks: list[Task] = []
-        self.heads = nn.ModuleList()
-        self.bottleneck: Bottleneck | None = None
-        self._packed: PackedPass | None = None
-        self.probed: dict[Any, Any] = {}  # what the probes have found, each when it was first needed
-        for position, task in enumerate(tasks):
-            self.set_task(task, heads[position] if heads else None)
+class MultiTaskModel(MultiTaskNetwork):
+    """A shared backbone with one head for each task, which can be saved, exported and uploaded."""
 
     @classmethod
     def from_pretrained(
@@ -84,259 +34,37 @@ class MultiTaskModel(nn.Module):
 
     def export(self, folder: str | PathLike[str], tasks: Sequence[str] | None = None) -> dict[str, Path]:
         """Write a stock transformers checkpoint for each task, into `folder/<task>/`."""
-        folders = exporting.export(Path(folder), self, [self.task(name) for name in tasks] if tasks else self.tasks)
-        for name, exported in folders.items():
-            write_stock_card(exported, self.record, self.task(name))
-        return folders
+        return exporting.export(Path(folder), self, tasks)
 
     def push_to_hub(self, repo_id: str, **options: Any) -> Any:
         """Upload the model and its card. The options are `token`, `private`, `revision` and `commit_message`."""
-        return sharing.push_whole(self, repo_id, **options)
+        return sharing.push_model(self, repo_id, **options)
 
     def push_exports(self, prefix: str, tasks: Sequence[str] | None = None, **options: Any) -> dict[str, Any]:
         """Upload each task's export to the repository `<prefix>-<task>`, with `push_to_hub`'s options."""
         return sharing.push_exports(self, prefix, tasks, **options)
 
-    # Tasks and heads
-
-    def set_task(self, task: Task, head: Head | None = None) -> None:
-        """Add a resolved task, by default with a new head, or replace the settings of the task of that name."""
-        if any(known.name == task.name for known in self.tasks):
-            self.tasks[self._position(task.name)] = task
-        else:
-            shared = self.language_head(task) if task.spec.language_model else None
-            with refusing(task, self.config, "making its head"):
-                self.heads.append(shared or head or Head.new(task, self.backbone))
-            self.tasks.append(task)
-        self.probed.clear()
-        if task.covariance_alignment and self.head(task.name).alignment is None:
-            self._require_plain_heads("covariance_alignment", [task])
-            self.head(task.name).alignment = new_alignment(self.backbone)
-        if self.bottleneck is not None:
-            self.set_bottleneck(self.bottleneck.down.out_features)
-
-    def drop_task(self, name: str) -> None:
-        """Remove a task and its head. The others answer as before."""
-        position = self._position(name)
-        if len(self.tasks) == 1:
-            raise UserError(f"{name!r} is the model's only task. Add another before dropping it.")
-        del self.tasks[position], self.heads[position]
-
-    def set_bottleneck(self, width: int) -> None:
-        """Let all heads read the backbone's output through this many shared directions."""
-        self._require_plain_heads("bottleneck", self.tasks)
-        if not 0 < width <= self.config.hidden_size:
-            raise UserError(f"Set bottleneck between 1 and the model's width, {self.config.hidden_size}, not {width}.")
-        self.bottleneck = self.bottleneck or Bottleneck(self.backbone, width)
-        if self.bottleneck.down.out_features != width:
-            raise UserError(
-                f"The model has a bottleneck of {self.bottleneck.down.out_features}. Leave the setting out."
-            )
-        for proxy in (proxy for task in self.tasks for proxy in self.head(task.name).proxies):
-            proxy.narrow = self.bottleneck.forward
-
-    def _require_plain_heads(self, what: str, tasks: Sequence[Task]) -> None:
-        if (
-            not family(self.backbone)
-            or self.config.is_encoder_decoder
-            or any(task.spec.language_model for task in tasks)
-        ):
-            raise UserError(
-                f"{what} could not be folded into this model's exports. It needs an encoder or decoder on the one-pass "
-                "path, and tasks without a language-model head. Leave it out."
-            )
-
-    def language_head(self, task: Task) -> Head | None:
-        """The head that a language-model task would share."""
-        return next(
-            (self.head(other.name) for other in self.tasks if other.spec.auto_model is task.spec.auto_model), None
-        )
-
-    @property
-    def language_models(self) -> list[PreTrainedModel]:
-        """The stock models in the language-model heads."""
-        return list(dict.fromkeys(self.head(task.name).stock for task in self.tasks if task.spec.language_model))
-
-    def parameter_table(self) -> ParameterTable:
-        """The backbone, the bottleneck and language-model heads are shared. Any other head is its task's."""
-        parts = [
-            self.backbone,
-            self.bottleneck,
-            *(self.head(task.name) for task in self.tasks if task.spec.language_model),
-        ]
-        shared = dict.fromkeys(p for part in parts if part is not None for p in part.parameters() if p.requires_grad)
-        by_task = {
-            task.name: [p for p in self.head(task.name).parameters() if p.requires_grad and p not in shared]
-            for task in self.tasks
-        }
-        return ParameterTable(list(shared), by_task)
-
-    def task(self, name: str) -> Task:
-        return self.tasks[self._position(name)]
-
-    def head(self, name: str) -> Head:
-        return self.heads[self._position(name)]  # type: ignore[return-value]
-
-    def _position(self, name: str) -> int:
-        names = [task.name for task in self.tasks]
-        if name not in names:
-            raise unknown("task", name, names)
-        return names.index(name)
-
-    # What `Trainer` and its callbacks ask of a model
-
-    @property
-    def config(self) -> Any:
-        return self.backbone.config
-
-    @property
-    def device(self) -> torch.device:
-        return self.backbone.device
-
-    def get_input_embeddings(self) -> nn.Module:
-        return self.backbone.get_input_embeddings()
-
-    def activation_checkpointing_enable(self, *args: Any, **kwargs: Any) -> None:
-        try:
-            self.backbone.activation_checkpointing_enable(*args, **kwargs)
-        except ValueError as error:
-            raise UserError(f"{error} Turn activation_checkpointing off.") from error
-
-    # Running
+    # Batching
 
     @property
     def can_pack(self) -> bool:
         """Whether a packed pass gives the stock models' answers."""
         # A packed pass may read a layer's weights from outside it, where FSDP has not gathered them.
-        if family(self.backbone) is None or getattr(self, "_is_fsdp_managed_module", False):
+        if family(self.backbone) is None or compat.is_fsdp_managed(self):
             return False
-        return self._found("packing", lambda: probe.packs_exactly(self))
-
-    @property
-    def is_sharded(self) -> bool:
-        """Then only a pass through the whole model gathers its weights."""
-        return isinstance(self, FSDPModule) or any(map(is_sharded, self.parameters()))
-
-    @property
-    def is_packing(self) -> bool:
-        return self._packed is not None
+        return probe.cached(self, "packing", lambda: probe.packs_exactly(self))
 
     def padding(self, task: Task) -> Padding:
         """The fastest way, short of packing, to batch the task's rows without changing their answers."""
-        return self._found(probe.likeness(task), lambda: probe.exact_padding(self, task))
-
-    def generates_in_batches(self, task: Task) -> bool:
-        return self._found(("generating", probe.likeness(task)), lambda: probe.generates_in_batches(self, task))
+        return probe.cached(self, probe.cache_key(task), lambda: probe.exact_padding(self, task))
 
     def probe_batching(self) -> None:
         """Find out now what the first batch would otherwise wait for."""
         for task in () if self.can_pack else self.tasks:
             self.padding(task)
 
-    def _found[T](self, question: Any, find: Callable[[], T]) -> T:
-        if question not in self.probed:
-            self.probed[question] = find()
-        return self.probed[question]
-
-    @contextmanager
-    def packing(self, *, prune: bool = True) -> Iterator[None]:
-        """Inside, `forward` reads a pack in one pass. Stay inside through backward, which may recompute layers."""
-        covered = family(self.backbone)
-        assert covered is not None
-        self._packed = PackedPass(self.backbone, covered, prune=prune)
-        try:
-            with kernels.replaced_forwards(kernels.faster_forwards(self)), self._packed.installed():
-                yield
-        finally:
-            self._packed = None
-
-    def __call__(self, pack: PackedBatch, *args: Any, **kwargs: Any) -> list[HeadOutput]:
-        if self._packed is None and "padding" not in kwargs:
-            for name in (name for part in pack.parts for name in part.tasks):
+    def __call__(self, packed: PackedBatch, *args: Any, **kwargs: Any) -> list[HeadOutput]:
+        if self._packed_pass is None and "padding" not in kwargs:
+            for name in (name for part in packed.parts for name in part.tasks):
                 self.padding(self.task(name))  # a probe must not begin inside a pass that FSDP has begun
-        return super().__call__(pack, *args, **kwargs)
-
-    def forward(
-        self, pack: PackedBatch, set_row_ids: SetRowIds = lambda rows: None, padding: Padding | None = None
-    ) -> list[HeadOutput]:
-        """Answer each part's tasks: from one packed pass inside `packing()`, otherwise from padded passes."""
-        requests = [(number, self.task(name)) for number, part in enumerate(pack.parts) for name in part.tasks]
-        if self._packed is None:
-            outputs = [self._padded(pack.parts[number].rows, task, padding) for number, task in requests]
-        else:
-            outputs = self._from_one_pass(self._packed, pack, requests, set_row_ids)
-        answers = []
-        for (number, task), output in zip(requests, outputs, strict=True):
-            rows = pack.parts[number].rows
-            unit_rows = pack.first_rows[number] + np.repeat(np.arange(len(rows)), rows.unit_counts(task.spec.per_word))
-            answers.append(HeadOutput(number, task.name, self._by_unit(output.float(), rows, task), unit_rows))
-        return answers
-
-    def _padded(self, rows: Rows, task: Task, padding: Padding | None) -> Tensor:
-        head, padding = self.head(task.name), padding or self.padding(task)
-        with ExitStack() as hooks:
-            if padding is Padding.ALONE:  # then nothing but the stock model can be at fault
-                hooks.enter_context(refusing(task, self.config, f"reading a text of {rows.lengths.min()} tokens"))
-            if (alignment := head.alignment) is not None:
-                hooks.enter_context(self.get_input_embeddings().register_forward_hook(lambda m, i, out: alignment(out)))
-            return padded_outputs(head, self.backbone, rows, task, padding)
-
-    def _from_one_pass(
-        self, packed: PackedPass, pack: PackedBatch, requests: list[tuple[int, Task]], set_row_ids: SetRowIds
-    ) -> list[Tensor]:
-        reads = [Read(number, task, self.read_tokens(pack.parts[number].rows, task)) for number, task in requests]
-        alignments = [self.head(part.tasks[0]).alignment for part in pack.parts]  # an aligned task has its own part
-        with ExitStack() as hooks:
-            if any(alignments):
-                embeddings = self.get_input_embeddings()
-                hooks.enter_context(
-                    embeddings.register_forward_hook(lambda m, i, out: align(out, pack, alignments, set_row_ids))
-                )
-            found = packed.features(pack, reads, set_row_ids)
-        outputs = []
-        for (number, task, tokens), features in zip(reads, found, strict=True):
-            rows, head = pack.parts[number].rows, self.head(task.name)
-            if head.pools_by_mean and task.spec.reads in ("rows", "sequences"):
-                lengths = rows.lengths[self._read_sequences(rows, task)]
-                sums = features.new_zeros(len(lengths), features.shape[1])
-                sums = sums.index_add(0, self._tensor(np.repeat(np.arange(len(lengths)), lengths)), features)
-                features, tokens = sums / self._tensor(lengths)[:, None], tokens[starts(lengths)]
-            if task.spec.language_model:  # its product is the largest
-                spare = kernels.filler(len(tokens))
-                features = nn.functional.pad(features, (0, 0, 0, spare))
-                set_row_ids(pack.token_rows[extended(tokens, spare) + pack.first_tokens[number]])
-                outputs.append(head(features))
-            else:
-                set_row_ids(pack.token_rows[tokens + pack.first_tokens[number]])
-                outputs.append(head(features, choices=task.spec.reads == "sequences"))
-        return outputs
-
-    def read_tokens(self, rows: Rows, task: Task) -> np.ndarray:
-        """The tokens whose hidden states the task's head reads."""
-        if task.spec.reads in ("words", "tokens"):
-            return rows.word_tokens if task.spec.reads == "words" else np.arange(len(rows.input_ids))
-        sequences = self._read_sequences(rows, task)
-        firsts, lengths = starts(rows.lengths)[sequences], rows.lengths[sequences]
-        if self.head(task.name).pools_by_mean:
-            return np.repeat(firsts, lengths) + positions(lengths)
-        if not getattr(family(self.backbone), "reads_last_token", False):
-            return firsts
-        real = positions(rows.lengths) * (rows.input_ids != self.config.pad_token_id)
-        return firsts + np.maximum.reduceat(real, starts(rows.lengths))[sequences]
-
-    @staticmethod
-    def _read_sequences(rows: Rows, task: Task) -> np.ndarray:
-        return rows.first_sequences if task.spec.reads == "rows" else np.arange(len(rows.lengths))
-
-    def _by_unit(self, outputs: Tensor, rows: Rows, task: Task) -> Tensor:
-        """A row's choices, or a window's tokens, compete in one softmax: lay them side by side."""
-        if task.spec.reads in ("rows", "words"):
-            return outputs
-        by_choice = task.spec.reads == "sequences"
-        counts, width = (rows.sequence_counts, len(task.labels or ())) if by_choice else (rows.lengths, task.max_length)
-        places = self._tensor(np.flatnonzero(np.arange(width or 0) < counts[:, None]))
-        grid = outputs.new_full((len(counts) * (width or 0), outputs.shape[1]), ABSENT).index_copy(0, places, outputs)
-        return grid.view(len(counts), -1)
-
-    def _tensor(self, values: np.ndarray) -> Tensor:
-        return to_device(values, self.device)
+        return super().__call__(packed, *args, **kwargs)

@@ -1,10 +1,10 @@
-"""Find out on made-up rows how a model may be batched, and whether it can be trained at all.
+"""Find out on dummy rows how a model may be batched, and whether it can be trained at all.
 
 The right answer to a row is always the stock model's answer to that row alone.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -22,24 +22,30 @@ from ..tasks import Task
 from ..tasks.base import ABSENT
 from .attention import LONG
 from .heads import cannot_serve, refusing
+from .network import MultiTaskNetwork
 from .padded import Padding, padded_inputs, token_states
-lazy from .model import MultiTaskModel
 
 # Settings from whose number of tokens on a model may compute something else.
 _THRESHOLDS = re.compile("window|chunk|block_size|capacity|topk")
 _GENERATION_IDS = ("bos_token_id", "pad_token_id", "decoder_start_token_id")
 
 
-def likeness(task: Task) -> tuple[Any, ...]:
+def cache_key(task: Task) -> tuple[Any, ...]:
     """One probe speaks for all tasks with equal keys."""
     return task.spec.auto_model, task.spec.reads, task.max_length, task.covariance_alignment
 
 
-def unlike_tasks(model: MultiTaskModel) -> list[Task]:
-    return list({likeness(task): task for task in model.tasks}.values())
+def cached[T](model: MultiTaskNetwork, key: Any, find: Callable[[], T]) -> T:
+    if key not in model.probed:
+        model.probed[key] = find()
+    return model.probed[key]
 
 
-def longest(model: MultiTaskModel, task: Task) -> int:
+def distinct_tasks(model: MultiTaskNetwork) -> list[Task]:
+    return list({cache_key(task): task for task in model.tasks}.values())
+
+
+def longest(model: MultiTaskNetwork, task: Task) -> int:
     """A length past every threshold that the task's rows can pass."""
     config, limit = model.config.get_text_config(), task.max_length or 2**31
     limit = min(limit, max(getattr(config, "max_position_embeddings", None) or 0, 0) or limit)
@@ -52,7 +58,7 @@ def longest(model: MultiTaskModel, task: Task) -> int:
     return min(max([LONG, *limits]), limit)
 
 
-def made_up(model: MultiTaskModel, task: Task, lengths: Sequence[int], seed: int = 0) -> Rows:
+def dummy_rows(model: MultiTaskNetwork, task: Task, lengths: Sequence[int], seed: int = 0) -> Rows:
     """A row of about each length: random tokens among the tokenizer's special ones. Its last tokens are units."""
     config, tokenizer, random = model.config.get_text_config(), model.tokenizer, np.random.default_rng(seed)
     if tokenizer is None or task.text == "input_ids":
@@ -84,8 +90,8 @@ def made_up(model: MultiTaskModel, task: Task, lengths: Sequence[int], seed: int
 
 
 @contextmanager
-def probing(model: MultiTaskModel) -> Iterator[None]:
-    """Evaluation mode at the weights' precision. What the made-up rows change in the modules is undone."""
+def probing(model: MultiTaskNetwork) -> Iterator[None]:
+    """Evaluation mode at the weights' precision. What the dummy rows change in the modules is undone."""
     states = [(module, dict(vars(module)), dict(module._modules), dict(module._buffers)) for module in model.modules()]
     try:
         with torch.random.fork_rng([]), torch.autocast(model.device.type, enabled=False):
@@ -99,23 +105,23 @@ def probing(model: MultiTaskModel) -> Iterator[None]:
             module._buffers.update(buffers)
 
 
-def _tolerance(model: MultiTaskModel) -> float:
+def _tolerance(model: MultiTaskNetwork) -> float:
     # FSDP may gather float32 shards in half precision.
     if model.is_sharded or model.backbone.dtype not in (torch.float32, torch.float64):
         return 5e-2
     return 1e-4 if model.device.type == "cpu" else 5e-3  # an accelerator may round float32 products to 10 bits
 
 
-def _agree(model: MultiTaskModel, found: Tensor, expected: Tensor) -> bool:
+def _agree(model: MultiTaskNetwork, found: Tensor, expected: Tensor) -> bool:
     found, expected = found.float(), expected.float()
     return bool((found - expected).norm() <= _tolerance(model) * expected[expected != ABSENT].norm() + 1e-6)
 
 
-def _logits(model: MultiTaskModel, task: Task, rows: Rows, padding: Padding = Padding.ALONE) -> Tensor:
+def _logits(model: MultiTaskNetwork, task: Task, rows: Rows, padding: Padding = Padding.ALONE) -> Tensor:
     return model(PackedBatch([TaskInputs(rows, (task.name,))]), padding=padding)[0].logits
 
 
-def _logits_and_states(model: MultiTaskModel, task: Task, rows: Rows, padding: Padding) -> list[Tensor]:
+def _logits_and_states(model: MultiTaskNetwork, task: Task, rows: Rows, padding: Padding) -> list[Tensor]:
     """A new head may hardly show what the backbone does to the last tokens of the short row, so these are added."""
     backbone, states = model.backbone, []
     encoder = backbone.get_encoder() if backbone.config.is_encoder_decoder else backbone
@@ -125,9 +131,9 @@ def _logits_and_states(model: MultiTaskModel, task: Task, rows: Rows, padding: P
 
 
 @torch.no_grad()
-def exact_padding(model: MultiTaskModel, task: Task, choices: Sequence[Padding] = tuple(Padding)) -> Padding:
+def exact_padding(model: MultiTaskNetwork, task: Task, choices: Sequence[Padding] = tuple(Padding)) -> Padding:
     """The first of the choices with which rows get the answers that they get alone."""
-    rows, expected = made_up(model, task, [longest(model, task)] * 2 + [7, 6]), None
+    rows, expected = dummy_rows(model, task, [longest(model, task)] * 2 + [7, 6]), None
     with probing(model):
         for padding in choices:
             if padding is Padding.ALONE or (padding is Padding.LEFT and task.spec.has_target_sequence):
@@ -145,10 +151,10 @@ def exact_padding(model: MultiTaskModel, task: Task, choices: Sequence[Padding] 
 
 
 @torch.no_grad()
-def packs_exactly(model: MultiTaskModel) -> bool:
+def packs_exactly(model: MultiTaskNetwork) -> bool:
     """Whether a packed pass gives the answers of the stock models."""
-    tasks = unlike_tasks(model)
-    parts = [TaskInputs(made_up(model, task, [longest(model, task), 6]), (task.name,)) for task in tasks]
+    tasks = distinct_tasks(model)
+    parts = [TaskInputs(dummy_rows(model, task, [longest(model, task), 6]), (task.name,)) for task in tasks]
     with probing(model):
         try:
             expected = model(PackedBatch(parts), padding=Padding.ALONE)
@@ -161,16 +167,20 @@ def packs_exactly(model: MultiTaskModel) -> bool:
     return all(_agree(model, ours.logits, stock.logits) for ours, stock in zip(found, expected, strict=True))
 
 
-@torch.no_grad()
-def generates_in_batches(model: MultiTaskModel, task: Task) -> bool:
+def generates_in_batches(model: MultiTaskNetwork, task: Task) -> bool:
     """Whether `generate` answers a padded prompt as it does that prompt alone."""
-    rows = made_up(model, task, [longest(model, task) - 2, 6])
+    return cached(model, ("generating", cache_key(task)), lambda: _generates_in_batches(model, task))
+
+
+@torch.no_grad()
+def _generates_in_batches(model: MultiTaskNetwork, task: Task) -> bool:
+    rows = dummy_rows(model, task, [longest(model, task) - 2, 6])
     sequences = np.arange(len(rows.lengths))
     token = [int(rows.input_ids[1])]  # forced, or rounding could send the two down different paths
 
     def logits(prompts: np.ndarray) -> Tensor:
         inputs = padded_inputs(rows.only(prompts), model.backbone, left=not task.spec.has_target_sequence)
-        stock = model.head(task.name).whole()
+        stock = model.head(task.name).with_backbone()
         ids = {name: getattr(stock.generation_config, name) for name in _GENERATION_IDS}
         stock.generation_config = GenerationConfig(**ids, use_cache=True, max_new_tokens=2)
         kept = {"output_logits": True, "return_dict_in_generate": True}
@@ -189,11 +199,11 @@ def generates_in_batches(model: MultiTaskModel, task: Task) -> bool:
 
 
 @torch.no_grad()
-def require_sound(model: MultiTaskModel, task: Task) -> None:
+def require_sound(model: MultiTaskNetwork, task: Task) -> None:
     """Refuse a model that would crash on the task, or learn something else than it."""
-    rows = made_up(model, task, [8])
+    rows = dummy_rows(model, task, [8])
     with probing(model):
-        _logits(model, task, made_up(model, task, [0]))
+        _logits(model, task, dummy_rows(model, task, [0]))
         logits = _logits(model, task, rows)
         if logits.isfinite().all() and not _agree(model, _logits(model, task, rows), logits):
             raise cannot_serve(task, model.config, "it answers one row in different ways")
@@ -201,10 +211,10 @@ def require_sound(model: MultiTaskModel, task: Task) -> None:
             _require_causal(model, task, rows, logits)
             _require_plain_loss(model, task, rows)
             if not model.is_sharded:
-                model.generates_in_batches(task)  # which refuses a model that cannot generate
+                generates_in_batches(model, task)  # which refuses a model that cannot generate
 
 
-def _require_causal(model: MultiTaskModel, task: Task, rows: Rows, logits: Tensor) -> None:
+def _require_causal(model: MultiTaskNetwork, task: Task, rows: Rows, logits: Tensor) -> None:
     ids, changed = rows.input_ids.copy(), len(logits) // 2
     place = rows.word_tokens[changed]
     ids[place] = ids[place - 1] if ids[place - 1] != ids[place] else ids[place + 1]
@@ -214,7 +224,7 @@ def _require_causal(model: MultiTaskModel, task: Task, rows: Rows, logits: Tenso
         raise cannot_serve(task, model.config, "its tokens see the later ones that they are to predict")
 
 
-def _require_plain_loss(model: MultiTaskModel, task: Task, rows: Rows) -> None:
+def _require_plain_loss(model: MultiTaskNetwork, task: Task, rows: Rows) -> None:
     """A router's loss and the like belong to a batch, so they cannot be split by row or task."""
     terms: list[Any] = []
 
@@ -235,10 +245,12 @@ def _require_plain_loss(model: MultiTaskModel, task: Task, rows: Rows) -> None:
         )
 
 
-def _is_cross_entropy(model: MultiTaskModel, task: Task, rows: Rows) -> bool:
+def _is_cross_entropy(model: MultiTaskNetwork, task: Task, rows: Rows) -> bool:
     ids = [piece[None].to(model.device) for piece in torch.from_numpy(rows.input_ids).split(rows.lengths.tolist())]
     with refusing(task, model.config, "computing its loss"):
-        output = model.head(task.name).whole()(input_ids=ids[0], labels=ids[-1], use_cache=False, return_dict=True)
+        output = model.head(task.name).with_backbone()(
+            input_ids=ids[0], labels=ids[-1], use_cache=False, return_dict=True
+        )
     logits, labels = output.logits[0].float(), ids[-1][0]
     # Some decoders shift their labels, and others leave that to the caller.
     losses = functional.cross_entropy(logits, labels), functional.cross_entropy(logits[:-1], labels[1:])

@@ -22,6 +22,7 @@ from ..tasks.kinds.language import LanguageKind
 from ..tasks.kinds.question_answering import QuestionAnswering
 from .generation import generate
 from .model import MultiTaskModel
+from .probe import generates_in_batches
 
 _BATCH_TOKENS = {"cpu": 2048}  # a batch's activations stay in the processor's cache
 _ACCELERATOR_BATCH_TOKENS = 16384
@@ -67,7 +68,7 @@ def row_logits(
                 rows = mask_tokens(rows, rows.index[:, None], model.tokenizer)
             for task, answer in zip(tasks, model(PackedBatch([TaskInputs(rows, names)])), strict=True):
                 logits[task.name].append(task.spec.summarize(task, answer.logits, rows.targets.get(task.name)).cpu())
-                owners[task.name].append(batch[answer.unit_rows])
+                owners[task.name].append(batch[answer.unit_rows.numpy()])
     found = {}
     for name in names:
         places = np.concatenate(owners[name])
@@ -97,8 +98,8 @@ def decode(
     if task.spec.masks_tokens:
         assert model.tokenizer is not None
         rows = logits.split(unit_counts(table, task))
-        fillers = [[model.tokenizer.decode([token]).strip() for token in own[:, 1].long().tolist()] for own in rows]
-        return fillers, [own[:, 0].neg().exp().tolist() for own in rows]
+        fillers = [[model.tokenizer.decode([token]).strip() for token in row[:, 1].long().tolist()] for row in rows]
+        return fillers, [row[:, 0].neg().exp().tolist() for row in rows]
     return task.spec.decode(task, logits, unit_counts(table, task))
 
 
@@ -110,7 +111,7 @@ def generated(
     model: MultiTaskModel, task: Task, dataset: Table, batch_size: int | None = None, spread: Spread = _here
 ) -> list[str]:
     prompts = tokenize(dataset, [task], model.tokenizer, with_labels=False)
-    if batch_size != 1 and len(prompts) > 1 and not model.generates_in_batches(task):
+    if batch_size != 1 and len(prompts) > 1 and not generates_in_batches(model, task):
         batch_size = 1
     return spread(partial(generate, model, prompts, task, batch_size), len(prompts))
 

@@ -35,7 +35,7 @@ from ..storage.formats import MISSING, DamagedFileError, parse_json, read_json, 
 from ..storage.model_files import HEADS, MANIFEST
 from ..tasks import Task, TaskKind
 from . import adapters
-lazy from .model import MultiTaskModel
+from .network import MultiTaskNetwork
 
 _CONFIG = "config.json"
 
@@ -54,9 +54,9 @@ class _Manifest:
             return TypeAdapter(cls).validate_python(read_json(folder / MANIFEST))
 
 
-def load(
-    cls: type[MultiTaskModel], source: str | PathLike[str], kinds: Sequence[TaskKind], **hub_options: Any
-) -> MultiTaskModel:
+def load[Model: MultiTaskNetwork](
+    cls: type[Model], source: str | PathLike[str], kinds: Sequence[TaskKind], **hub_options: Any
+) -> Model:
     folder = hub.local_folder(source, **hub_options)
     if MANIFEST not in model_files.verify(folder):
         raise UserError(f"{folder} holds no saved hf_mtl model (no {MANIFEST}). Give a finished run's output_dir.")
@@ -78,7 +78,7 @@ def load(
     return model.eval()
 
 
-def save(folder: Path, model: MultiTaskModel, state: Mapping[str, Tensor]) -> None:
+def save(folder: Path, model: MultiTaskNetwork, state: Mapping[str, Tensor]) -> None:
     """`state` is the model's state dictionary, with whole tensors."""
     backbone, tokenizer = model.backbone, model.tokenizer
     shared = {name: state[f"backbone.{name}"] for name in backbone.state_dict()}
@@ -87,7 +87,7 @@ def save(folder: Path, model: MultiTaskModel, state: Mapping[str, Tensor]) -> No
         if adapters.has_adapter(backbone):
             adapters.write_adapter(staged, backbone, shared)
         ties = {name: first for name, first in _first_names(model).items() if name != first}
-        save_file({name: state[name].contiguous() for name in _own_names(model)}, staged / HEADS, ties)
+        save_file({name: state[name].contiguous() for name in _head_names(model)}, staged / HEADS, ties)
         for stock in _generators(model):
             stock.generation_config.save_pretrained(staged)
         if tokenizer is not None:
@@ -136,21 +136,21 @@ def _from_pretrained(loader: Any, folder: Path, **options: Any) -> PreTrainedMod
     return backbone
 
 
-def _read_heads(folder: Path, model: MultiTaskModel) -> None:
+def _read_heads(folder: Path, model: MultiTaskNetwork) -> None:
     """Load all that is not the backbone's."""
     if width := _Manifest.read(folder).bottleneck:
         model.set_bottleneck(width)
     with reading(folder / HEADS):
         saved = load_file(folder / HEADS)
-        for name in saved.keys() - _own_names(model):  # a checkpoint may keep apart what its config says is tied
+        for name in saved.keys() - _head_names(model):  # a checkpoint may keep apart what its config says is tied
             layer, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(layer), attribute, nn.Parameter(saved[name].clone()))
         with safe_open(folder / HEADS, "pt") as file:
             ties = file.metadata() or {}
-        for name in ties.keys() & _own_names(model):  # heads that the user has tied
+        for name in ties.keys() & _head_names(model):  # heads that the user has tied
             layer, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(layer), attribute, model.get_parameter(ties[name]))
-        model.load_state_dict({name: saved[name] for name in _own_names(model)}, strict=False)
+        model.load_state_dict({name: saved[name] for name in _head_names(model)}, strict=False)
     if adapters.has_adapter(model.backbone):
         adapters.fit_heads(model.backbone, model.language_models)
     for stock in _generators(model):
@@ -158,7 +158,7 @@ def _read_heads(folder: Path, model: MultiTaskModel) -> None:
             stock.generation_config = GenerationConfig.from_pretrained(folder)
 
 
-def read_state(folder: Path, model: MultiTaskModel) -> dict[str, Tensor]:
+def read_state(folder: Path, model: MultiTaskNetwork) -> dict[str, Tensor]:
     """The saved state dictionary of a model like this one."""
     backbone = _from_pretrained(stock_class(model.backbone), folder)
     saved = backbone.state_dict(prefix="backbone.") | load_file(folder / HEADS)
@@ -171,10 +171,9 @@ def _first_names(model: nn.Module) -> dict[str, str]:
     return {name: firsts.setdefault(tensor, name) for name, tensor in model.state_dict(keep_vars=True).items()}
 
 
-def _own_names(model: nn.Module) -> list[str]:
+def _head_names(model: nn.Module) -> list[str]:
     return [name for name in dict.fromkeys(_first_names(model).values()) if not name.startswith("backbone.")]
 
 
-def _generators(model: MultiTaskModel) -> set[PreTrainedModel]:
-    stocks = (model.head(task.name).stock for task in model.tasks if task.spec.language_model)
-    return {stock for stock in stocks if stock.can_generate()}
+def _generators(model: MultiTaskNetwork) -> list[PreTrainedModel]:
+    return [stock for stock in model.language_models if stock.can_generate()]

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -19,16 +18,16 @@ def new_alignment(backbone: PreTrainedModel) -> nn.Linear:
 
 
 def align(
-    embeddings: Tensor, pack: PackedBatch, alignments: Sequence[nn.Module | None], set_row_ids: SetRowIds
+    embeddings: Tensor, packed: PackedBatch, alignments: Sequence[nn.Module | None], set_row_ids: SetRowIds
 ) -> Tensor:
     """Apply each part's alignment, if it has one, to its tokens."""
-    bounds = np.append(pack.first_tokens, embeddings.shape[1])
-    pieces = list(embeddings.split(np.diff(bounds).tolist(), 1))
+    row_ids = packed.row_ids.tensor_split(packed.token_offsets[1:-1])
+    pieces = list(embeddings.split([len(ids) for ids in row_ids], 1))
     for part, alignment in enumerate(alignments):
         if alignment is not None:
-            set_row_ids(pack.token_rows[bounds[part] : bounds[part + 1]])
+            set_row_ids(row_ids[part])
             pieces[part] = alignment(pieces[part]).to(embeddings.dtype)
-    set_row_ids(pack.token_rows)
+    set_row_ids(packed.row_ids)
     return torch.cat(pieces, 1)
 
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ..batching.packing import PackedBatch, SetRowIds, TaskInputs
-from ..gradients.engine import LoopEngine, OnePassEngine, Term, Unsplittable
+from ..gradients.engine import LoopEngine, OnePassEngine, Unsplittable
+from ..gradients.segments import SlotLoss
 from ..gradients.store import GradientStore
 from ..modeling import probe
 from ..modeling.heads import cannot_serve, refusing
@@ -19,7 +20,7 @@ from ..tasks import Task
 def choose_engine(model: MultiTaskModel, obstacle: str | None = None) -> tuple[LoopEngine, str]:
     """The fastest engine that is shown to be exact for this model, and a line for the log."""
     model.probed.clear()  # the model may have been changed since
-    for task in probe.unlike_tasks(model):
+    for task in probe.distinct_tasks(model):
         probe.require_sound(model, task)
     if obstacle is None and not model.can_pack:
         obstacle = f"the one-pass path does not cover this {type(model.backbone).__name__}"
@@ -35,7 +36,7 @@ def choose_engine(model: MultiTaskModel, obstacle: str | None = None) -> tuple[L
         finally:
             model.zero_grad()
     path = f"Slower exact path, with one padded pass per task, because {obstacle}."
-    for task in probe.unlike_tasks(model):
+    for task in probe.distinct_tasks(model):
         _require_trainable(model, task)
         if (padding := model.padding(task)) is not Padding.RIGHT:
             path += f" For {task.spec.name}, texts are {padding.value}, so that no answer depends on its batch."
@@ -48,29 +49,29 @@ def _require_trainable(model: MultiTaskModel, task: Task) -> None:
             reason = "padding changes its answers, and FSDP needs equally many passes on all ranks"
             raise cannot_serve(task, model.config, reason, "Launch with DDP instead.")
         return
-    pack = PackedBatch([TaskInputs(probe.made_up(model, task, [7, 5]), (task.name,))])
+    packed = PackedBatch([TaskInputs(probe.dummy_rows(model, task, [7, 5]), (task.name,))])
     model.padding(task)
     with probe.probing(model), refusing(task, model.config, "training"):
         for module in model.train().modules():  # training may update them in place
             module._buffers.update(copy.deepcopy(module._buffers))
-        if (logits := model(pack)[0].logits).requires_grad:
+        if (logits := model(packed)[0].logits).requires_grad:
             logits.sum().backward()
     model.zero_grad()
 
 
 def _probe(model: MultiTaskModel, engine: OnePassEngine) -> None:
-    """Compare the engine with plain autograd on made-up rows, tensor by tensor."""
-    tasks = probe.unlike_tasks(model)
+    """Compare the engine with plain autograd on dummy rows, tensor by tensor."""
+    tasks = probe.distinct_tasks(model)
     tasks = tasks if len(tasks) > 1 else [model.tasks[0], model.tasks[-1]]
     parts = [
-        TaskInputs(probe.made_up(model, task, [7 if slot else probe.longest(model, task), 5], slot), (task.name,))
+        TaskInputs(probe.dummy_rows(model, task, [7 if slot else probe.longest(model, task), 5], slot), (task.name,))
         for slot, task in enumerate(tasks)
     ]
 
-    def forward(pack: PackedBatch, set_row_ids: SetRowIds, padding: Padding | None = None) -> list[Term]:
+    def forward(packed: PackedBatch, set_row_ids: SetRowIds, padding: Padding | None = None) -> list[SlotLoss]:
         return [
-            Term(answer.part, pack.rows(answer.part), _made_up_losses(answer.logits), answer.unit_rows)
-            for answer in model(pack, set_row_ids, padding=padding)
+            SlotLoss(answer.part, packed.rows(answer.part), _dummy_losses(answer.logits))
+            for answer in model(packed, set_row_ids, padding=padding)
         ]
 
     with probe.probing(model):
@@ -80,14 +81,14 @@ def _probe(model: MultiTaskModel, engine: OnePassEngine) -> None:
             engine.backward(partial(forward, PackedBatch(parts)), store)
         store.finish()
         for slot, part in enumerate(parts):
-            (term,) = forward(PackedBatch([part]), lambda rows: None, Padding.ALONE)
-            if term.losses.requires_grad:
-                term.losses.sum().backward()
+            (loss,) = forward(PackedBatch([part]), lambda row_ids: None, Padding.ALONE)
+            if loss.losses.requires_grad:
+                loss.losses.sum().backward()
                 _compare(model, store.gradient(slot))
                 model.zero_grad()
 
 
-def _made_up_losses(logits: Tensor) -> Tensor:
+def _dummy_losses(logits: Tensor) -> Tensor:
     return (logits * torch.arange(logits.numel(), device=logits.device).view_as(logits).cos()).sum(1)
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -63,7 +62,7 @@ class ModelObjective(Objective[TrainerBatch]):
 
     def _padded_loss(self, micro_batch: TrainerBatch, set_row_ids: SetRowIds) -> list[TaskLoss]:
         loss = self._compute_loss(micro_batch) / self.process_group.size
-        return [TaskLoss(self._task.name, loss.reshape(1), range(1), np.zeros(1, np.int64))]
+        return [TaskLoss(self._task.name, loss.reshape(1), range(1), torch.zeros(1, dtype=torch.long))]
 
 
 def _divided(forward_pass: ForwardPass, units: float, set_row_ids: SetRowIds) -> list[TaskLoss]:

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..batching.packing import SetRowIds
-from ..gradients.engine import Forward, LoopEngine, Term
+from ..gradients.engine import Forward, LoopEngine
 from ..gradients.parameters import ParameterTable
 from ..gradients.process_group import ProcessGroup
+from ..gradients.segments import SlotLoss
 from ..gradients.shards import is_sharded
 from ..gradients.store import GradientStore
 
@@ -41,7 +41,7 @@ class TaskLoss(NamedTuple):
     task: str
     losses: Tensor  # [units]
     rows: range  # of the forward pass
-    unit_rows: np.ndarray  # [units]
+    unit_rows: Tensor  # [units]
 
 
 class ForwardPass(NamedTuple):
@@ -93,20 +93,20 @@ class Objective[MicroBatch](ABC):
         names = list(loss_weights)
         sums = torch.zeros(len(names), device=self.model.device)
 
-        def terms(forward_pass: ForwardPass, set_row_ids: SetRowIds) -> list[Term]:
+        def slot_losses(forward_pass: ForwardPass, set_row_ids: SetRowIds) -> list[SlotLoss]:
             found = []
-            for task, losses, rows, unit_rows in forward_pass.losses(set_row_ids):
+            for task, losses, rows, _ in forward_pass.losses(set_row_ids):
                 sums[names.index(task)] += losses.detach().sum()
-                found.append(Term(loss_weights[task].slot, rows, losses * loss_weights[task].multiplier, unit_rows))
+                found.append(SlotLoss(loss_weights[task].slot, rows, losses * loss_weights[task].multiplier))
             return found
 
         for number, micro_batch in enumerate(micro_batches):
             with closing(self.forward_passes(micro_batch, loss_weights, self.micro_batch_key(key, number))) as passes:
                 for forward_pass in passes:
                     if store is None:
-                        terms(forward_pass, lambda row_ids: None)
+                        slot_losses(forward_pass, lambda row_ids: None)
                     else:
-                        forward_pass.backward(partial(terms, forward_pass), store)
+                        forward_pass.backward(partial(slot_losses, forward_pass), store)
         return dict(zip(names, self.process_group.sum(sums).tolist(), strict=True))
 
     @torch.no_grad()

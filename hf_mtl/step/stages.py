@@ -13,7 +13,7 @@ from ..batching.loader import BatchLayout, Loader, MultiTaskLoader, split_batch
 from ..batching.relabelling import Relabelled
 from ..batching.sources import DataSource
 from ..batching.streams import TaskStream
-from ..gradients.shards import sharded_like, whole
+from ..gradients.shards import full_tensor, sharded_like
 from ..noise import Finish, Masking, NoiseContext, Projection, StageData, StageName
 from ..noise.posterior import soft
 from .model_outputs import model_outputs
@@ -95,7 +95,7 @@ class StageScheduler:
         if stage.name == "finish":
             self._kept_of_finish = self._process_group.broadcast(self._finish_weight())
         if stage.name == "warm_up" or self._kept_of_finish < 1:
-            self._weights = [whole(parameter.detach()).to("cpu", copy=True) for parameter in self._parameters]
+            self._weights = [full_tensor(parameter.detach()).to("cpu", copy=True) for parameter in self._parameters]
         return step > 0
 
     def leave(self, step: int) -> None:

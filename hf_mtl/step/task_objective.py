@@ -129,7 +129,7 @@ class TaskObjective(Objective[Sequence[TaskBatch]]):
                 self._seed_dropout(*self._dropout_key)
                 kept = agreeing(alignments)
                 self.engine.backward(
-                    lambda set_row_ids: [replace(term, losses=term.losses * kept) for term in forward(set_row_ids)],
+                    lambda set_row_ids: [replace(loss, losses=loss.losses * kept) for loss in forward(set_row_ids)],
                     store,
                 )
         mask.counts += torch.stack([weights @ (alignments > 0).to(weights), weights.sum()])

@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import Field, TypeAdapter, ValidationError
 from torch import Tensor
 
+from .. import compat
 from ..errors import UserError, unknown
 from ..limits import MAX_TASKS, TOO_MANY_TASKS
 from .cells import label_name
@@ -193,7 +194,7 @@ class TaskKind:
 
     def unfit_for(self, config: Any) -> str | None:
         """Why a backbone with this config cannot serve the kind, if it cannot."""
-        known = type(config) in self.auto_model._model_mapping
+        known = type(config) in compat.auto_classes(self.auto_model)
         return None if known else f"transformers has no {self.auto_model.__name__} for it"
 
     def outputs(self, task: Task) -> int:

@@ -16,7 +16,7 @@ from transformers.trainer_callback import ExportableState
 from ..config import MultiTaskConfig
 from ..errors import UserError
 from ..gradients.process_group import ProcessGroup
-from ..gradients.shards import reshard, sharded_like, stock_class, whole
+from ..gradients.shards import full_tensor, reshard, sharded_like, stock_class
 from ..modeling import adapters, storage
 from ..modeling.model import MultiTaskModel
 from ..storage import checkpoint_folders, model_files
@@ -150,7 +150,7 @@ class Checkpointer:
         """Whole, on the ranks that save. The others only help to gather."""
         if not self._is_sharded or not isinstance(value, Tensor):
             return value
-        joined = whole(value)
+        joined = full_tensor(value)
         return joined.cpu() if self._args.should_save else None
 
     # Loading

@@ -50,12 +50,14 @@ def test_a_pack_holds_each_row_whole_with_positions_restarting(seed):
     random = np.random.default_rng(seed)
     tables = [source(seed=seed + number).rows for number in range(3)]
     chosen = [random.integers(31, size=random.integers(1, 20)) for _ in tables]
-    pack = PackedBatch([TaskInputs(table.take(index), ()) for table, index in zip(tables, chosen, strict=True)])
-    assert 0 <= len(pack.input_ids) - pack.lengths.sum() < 128
-    assert len(pack.input_ids) == len(pack.position_ids) == len(pack.token_rows)
+    packed = PackedBatch([TaskInputs(table.take(index), ()) for table, index in zip(tables, chosen, strict=True)])
+    assert 0 <= len(packed.input_ids) - packed.lengths.sum() < 128
+    assert len(packed.input_ids) == len(packed.position_ids) == len(packed.row_ids)
     for part, (table, index) in enumerate(zip(tables, chosen, strict=True)):
-        for row, number in zip(pack.rows(part), index, strict=True):
+        for row, number in zip(packed.rows(part), index, strict=True):
             alone = table.take(np.array([number]))
-            tokens = np.flatnonzero(pack.token_rows == row)[: len(alone.input_ids)]
-            assert (pack.input_ids[tokens] == alone.input_ids).all()
-            assert pack.position_ids[tokens].tolist() == [at for length in alone.lengths for at in range(length)]
+            tokens = np.flatnonzero(packed.row_ids.numpy() == row)[: len(alone.input_ids)]
+            assert packed.input_ids[tokens].tolist() == alone.input_ids.tolist()
+            assert {tokens[0], tokens[-1] + 1} <= set(packed.cu_seqlens.tolist())
+            assert packed.token_offsets[part] <= tokens[0] <= tokens[-1] < packed.token_offsets[part + 1]
+            assert packed.position_ids[tokens].tolist() == [at for length in alone.lengths for at in range(length)]

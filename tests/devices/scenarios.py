@@ -15,7 +15,7 @@ from transformers import AutoModelForSequenceClassification, DataCollatorWithPad
 
 from hf_mtl import MultiTaskModel, MultiTaskTrainer, Task, pipeline
 from hf_mtl.analysis.audit import audit
-from hf_mtl.gradients.shards import is_sharded, whole
+from hf_mtl.gradients.shards import full_tensor, is_sharded
 from hf_mtl.training import tokens
 from tests import reference, toys
 from tests.devices import stand_in
@@ -114,7 +114,7 @@ def build_stock(folder, layout, *, trusted=False, dropout=0.0, given=None, **set
 
 
 def weights(model):
-    return torch.cat([whole(tensor).flatten().cpu() for tensor in model.state_dict().values()])
+    return torch.cat([full_tensor(tensor).flatten().cpu() for tensor in model.state_dict().values()])
 
 
 def outcome(trainer, **train):

@@ -72,8 +72,8 @@ def test_the_probe_reads_tokens_from_the_whole_vocabulary(tmp_path):
 
 def test_the_probe_sees_a_fault_that_only_long_texts_would_meet(tmp_path, monkeypatch, caplog):
     monkeypatch.undo()
-    asked_by = Buckets.asked_by
-    monkeypatch.setattr(Buckets, "asked_by", lambda buckets, tokens: asked_by(buckets, tokens[:1]))
+    with_queries = Buckets.with_queries
+    monkeypatch.setattr(Buckets, "with_queries", lambda buckets, tokens: with_queries(buckets, tokens[:1]))
     toys.trainer(tmp_path, max_steps=1).train()
     assert "differed from the plain one" in caplog.text
 

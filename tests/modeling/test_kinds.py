@@ -138,7 +138,7 @@ def test_gradients_equal_each_tasks_stock_export(tmp_path, family, as_long_texts
         loss = stock_loss(stock, model.task(name), trainer.train_dataset[name], model.tokenizer, batches[name])
         loss.backward()
         assert result.losses[name] == pytest.approx(loss.item(), rel=1e-5)
-        ours = dict(model.head(name).whole().named_parameters(remove_duplicate=False))
+        ours = dict(model.head(name).with_backbone().named_parameters(remove_duplicate=False))
         expected = {ours[key]: p.grad for key, p in stock.named_parameters() if p.grad is not None}
         actual, parameters = seen.slots[0][result.loss_weights[name].slot], list(model.parameters())
         assert toys.relative_error(reference.flat(actual, parameters), reference.flat(expected, parameters)) < 1e-5, (

@@ -141,7 +141,7 @@ def test_an_added_token_is_trained_saved_and_exported(tmp_path, caplog, family, 
     assert (stock.get_input_embeddings().weight[NEW] - before).norm() > 1e-4
     ids = torch.tensor([[2, 7, NEW, 9, 3]])
     inputs = {"input_ids": ids} | ({"labels": ids} if family == "t5" else {})
-    torch.testing.assert_close(stock(**inputs).logits, trainer.model.head(task.name).whole()(**inputs).logits)
+    torch.testing.assert_close(stock(**inputs).logits, trainer.model.head(task.name).with_backbone()(**inputs).logits)
 
 
 @pytest.mark.parametrize("options", [{"trainable_token_indices": [NEW]}, {"modules_to_save": ["embed_tokens"]}])

@@ -42,23 +42,22 @@ def explicit(loss, parameters):
 def test_masking_equals_explicit_per_example_gradients(tmp_path, monkeypatch, family, name, unit, dropout):
     calls, masked_backward = [], TaskObjective.masked_backward
 
-    def watch(self, pack, mask, forward, store):
+    def watch(self, packed, mask, forward, store):
         key = self._dropout_key
-        calls.append((pack, key, mask, masked_backward(self, pack, mask, forward, store)))
+        calls.append((packed, key, mask, masked_backward(self, packed, mask, forward, store)))
 
     monkeypatch.setattr(TaskObjective, "masked_backward", watch)
     method = {"name": "masking", "start": 0, "unit": unit}
     _, seen, parameters, update = steered(tmp_path, name, method, model=toys.backbone(family, dropout))
-    [(pack, key, mask, alignments)] = calls
+    [(packed, key, mask, alignments)] = calls
     objective = seen.step.objective
     with objective.running():  # plain autograd, under the same dropout
         objective._seed_dropout(*key)
-        [(_, losses, _, unit_rows)] = objective.task_losses(pack)
+        [(_, losses, _, unit_rows)] = objective.task_losses(packed)
         gradients = torch.stack([explicit(loss, parameters) for loss in losses])
     expected = gradients @ reference.flat(mask.direction, parameters)
     if unit == "row":
-        rows = torch.from_numpy(unit_rows)
-        expected = torch.zeros(8).index_add(0, rows, expected)[rows]
+        expected = torch.zeros(8).index_add(0, unit_rows, expected)[unit_rows]
     assert torch.allclose(alignments / alignments.norm(), expected / expected.norm(), atol=1e-5)
     assert torch.allclose(update, (expected > 0).float() @ gradients / len(losses), atol=1e-5 * gradients.abs().max())
     assert seen.step.result.metrics[f"{name}/masked"] == pytest.approx((expected <= 0).float().mean().item())

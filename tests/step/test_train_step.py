@@ -1,6 +1,5 @@
 """The step, driven without a `Trainer` on an objective small enough to work out by hand."""
 
-import numpy as np
 import pytest
 import torch
 
@@ -31,7 +30,7 @@ class Linear(Objective):
             values = {
                 n: torch.tensor(x) @ self.model["shared"] + c * self.model["head"] for n, (x, c) in micro_batch.items()
             }
-            return [TaskLoss(name, loss[None], range(1), np.zeros(1)) for name, loss in values.items()]
+            return [TaskLoss(name, loss[None], range(1), torch.zeros(1).long()) for name, loss in values.items()]
 
         yield ForwardPass(losses, self.engine.backward)
 
