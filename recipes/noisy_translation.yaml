@@ -5,7 +5,7 @@
 #   hf-mtl train recipes/noisy_translation.yaml --data_dir data
 #
 # Hardware: one GPU. On a CPU, add --max_steps 30 --per_device_train_batch_size 8.
-# Each file has the columns `source` and `target`. docs/noisy-text.md has measurements of both commands.
+# Each file has the columns `source` and `target`. benchmarks/README.md has measurements of both commands.
 model_name_or_path: google-t5/t5-small
 
 tasks:

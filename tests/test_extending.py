@@ -9,6 +9,7 @@ from transformers import AutoModelForSequenceClassification
 
 import hf_mtl
 from hf_mtl.methods import StepTasks
+from tests import toys
 
 PAGE = Path(__file__).parents[1] / "docs" / "extending.md"
 
@@ -42,3 +43,18 @@ def test_the_page_trains_saves_and_reloads(tiny_bert, tmp_path, monkeypatch):
     # Lengths 1, 2 and 8: only the last is above the median.
     gram, tasks = torch.diag(torch.tensor([1.0, 4.0, 64.0])), StepTasks(("a", "b", "c"), (True,) * 3, (1.0, 3.0, 1.0))
     assert page["CapAtMedian"]().weigh(gram, tasks).tolist() == [1.0, 3.0, 0.25]
+
+    # After one step, the drawn task's average has moved a tenth of the way from 1 to its loss.
+    learning = toys.trainer(
+        "adaptive",
+        toys.four_tasks()[::3],
+        sampler=page["HighLoss"](),
+        logging_strategy="steps",
+        logging_steps=1,
+        max_steps=1,
+    )
+    learning.train()
+    entry = learning.state.log_history[0]
+    [(drawn, loss)] = [(key.split("/")[0], value) for key, value in entry.items() if key.endswith("/loss")]
+    raised = 1.01 + 0.1 * (loss - 1)
+    assert entry[f"{drawn}/probability"] == pytest.approx(raised / (raised + 1.01))
