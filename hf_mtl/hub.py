@@ -14,7 +14,7 @@ from huggingface_hub.utils import filter_repo_objects, validate_repo_id
 
 from .errors import UserError
 from .redaction import is_secret, masked
-from .reporting.card import addressed
+from .reporting.card import with_repo_id
 from .storage import model_files
 from .storage.card_files import CARD, RECORD, is_generated
 from .storage.formats import parse_json
@@ -139,7 +139,7 @@ def upload(
         )
         files = {name: _public(folder / name) for name in names}
         if CARD in files and is_generated(card := (folder / CARD).read_bytes()):
-            files[CARD] = addressed(card, repo_id, revision)
+            files[CARD] = with_repo_id(card, repo_id, revision)
             if CARD in remote and not is_generated(
                 Path(api.hf_hub_download(repo_id, CARD, revision=revision)).read_bytes()
             ):

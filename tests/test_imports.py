@@ -49,7 +49,7 @@ def imports(importer: str, imported: str) -> list[tuple[str, str]]:
 
 def test_the_graph_holds_relative_lazy_and_module_imports():
     assert "tasks.base" in GRAPH["tasks.kinds.classification"]
-    assert "tasks.scan" in GRAPH["tasks.base"]
+    assert "data.workbooks" in GRAPH["data.reading"]
     assert "storage.checksums" in GRAPH["storage.model_files"]
 
 

@@ -103,9 +103,16 @@ def audit(
     with tempfile.TemporaryDirectory() as scratch:
         alone = dataclasses.replace(task, role="primary", weight=1.0, noise_method=None)
         trainer = MultiTaskTrainer(
-            model, _brief(args, scratch), None, dataset, None, processing_class, tasks=[alone], trusted_dataset=checked
+            model,
+            _audit_config(args, scratch),
+            None,
+            dataset,
+            None,
+            processing_class,
+            tasks=[alone],
+            trusted_dataset=checked,
         )
-        objective, noisy = _train_as_given(trainer)
+        objective, noisy = _train_uncorrected(trainer)
     labels = noisy.labels
     if task.spec.name in audit_texts.KINDS:
         found = audit_texts.evidence(objective, noisy, len(dataset))
@@ -120,7 +127,7 @@ def audit(
     )
 
 
-def _brief(args: TrainingArguments | None, folder: str) -> MultiTaskConfig:
+def _audit_config(args: TrainingArguments | None, folder: str) -> MultiTaskConfig:
     """The user's settings, without anything that evaluates, saves or publishes."""
     config = MultiTaskConfig.of(copy.copy(args)) if args else MultiTaskConfig(folder)
     config.output_dir, config.report_to, config.resume_from_checkpoint = folder, [], None
@@ -130,7 +137,7 @@ def _brief(args: TrainingArguments | None, folder: str) -> MultiTaskConfig:
     return config
 
 
-class _AsGiven(NoiseMethod):
+class _UncorrectedLabels(NoiseMethod):
     """Half the schedule on uncorrected labels: the model learns what is usual, and not yet the exceptions."""
 
     def stages(self, steps: int, labels: Labels) -> dict[StageName, int]:
@@ -152,10 +159,10 @@ class _KeepObjective(TrainerCallback):
         self.objective = self._trainer.run.step.objective
 
 
-def _train_as_given(trainer: MultiTaskTrainer) -> tuple[TaskObjective, NoisyTask]:
+def _train_uncorrected(trainer: MultiTaskTrainer) -> tuple[TaskObjective, NoisyTask]:
     setup, kept = trainer.setup, _KeepObjective(trainer)
-    noisy = setup.noisy_tasks[0] if setup.noisy_tasks else without_trusted_rows(setup.sources[0], _AsGiven())
-    setup.noisy_tasks = [noisy := dataclasses.replace(noisy, method=_AsGiven())]
+    noisy = setup.noisy_tasks[0] if setup.noisy_tasks else without_trusted_rows(setup.sources[0], _UncorrectedLabels())
+    setup.noisy_tasks = [noisy := dataclasses.replace(noisy, method=_UncorrectedLabels())]
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(kept)
     trainer.train()
@@ -168,7 +175,7 @@ def _report(task: Task, dataset: Dataset, labels: Labels, verdict: Verdict) -> A
     worst = torch.full((len(dataset),), -1.0).scatter_reduce(0, owners, verdict.suspicion[labelled].clamp(0, 1), "amax")
     suggested, _ = task.spec.decode(task, verdict.logits, labels.unit_counts[: len(dataset)].tolist())
     counts: Counter[tuple[str | None, str | None]] = Counter()
-    for given, other, weight in _disputes(task, labels, verdict, labelled):
+    for given, other, weight in _confusions(task, labels, verdict, labelled):
         counts[given, other] += weight  # type: ignore[assignment]
     confusions = [
         {"given": given, "suggested": other, "count": round(count)}
@@ -189,24 +196,24 @@ def _ranked(dataset: Dataset, worst: np.ndarray, suggested: Sequence[Any]) -> Da
             table = table.set_column(table.column_names.index(column), column, [cells])
     table = table.add_column(0, "row", [np.arange(len(dataset))])
     table = table.append_column(
-        "suggested_label", [[own if v >= 0 else None for own, v in zip(suggested, scores, strict=True)]]
+        "suggested_label", [[label if v >= 0 else None for label, v in zip(suggested, scores, strict=True)]]
     )
     table = table.append_column("suspicion", [[round(v, 6) if v >= 0 else None for v in scores]])
     return Dataset(table.take(order))
 
 
-def _disputes(
+def _confusions(
     task: Task, labels: Labels, verdict: Verdict, labelled: torch.Tensor
 ) -> Iterator[tuple[str | None, str | None, float]]:
     """Each doubted unit's given label, its likeliest other one, and its weight. None stands for an absent label."""
-    doubted = labelled & (verdict.wrong > 0)
+    suspect = labelled & (verdict.wrong > 0)
     if not task.output_names:
         return
-    given, logits, names = labels.noisy[doubted], verdict.logits[doubted], task.output_names
+    given, logits, names = labels.noisy[suspect], verdict.logits[suspect], task.output_names
     if labels.classes:
         others = logits.scatter(1, given[:, None], -math.inf).argmax(1)
-        for own, other, weight in zip(given.tolist(), others.tolist(), verdict.wrong[doubted].tolist(), strict=True):
-            yield names[own], names[other], weight
+        for label, other, weight in zip(given.tolist(), others.tolist(), verdict.wrong[suspect].tolist(), strict=True):
+            yield names[label], names[other], weight
     else:
         errors = given - logits.sigmoid()
         for row, label in enumerate(errors.abs().argmax(1).tolist()):

@@ -13,9 +13,9 @@ from ..errors import UserError, unknown
 from ..recipe import Recipe
 from ..redaction import without_secrets
 from ..storage.atomic_write import write_json
-from ..tasks import headline
+from ..tasks import main_score
 from .intervals import CONFIDENCE, estimate, verdict
-from .recipes import PLAIN_SUM, as_yaml, only, write_recipe
+from .recipes import PLAIN_SUM, as_yaml, with_tasks, write_recipe
 from .results import COMPARISON, locked_result
 from .trials import Trial, Trials
 
@@ -57,7 +57,7 @@ def compare(
     baseline = baseline or (FINISH_ONLY if FINISH_ONLY in recipes and len(trials.tasks) == 1 else ALONE)
     if baseline not in (ALONE, *recipes):
         raise unknown("baseline", baseline, [ALONE, *recipes])
-    joint = {name: _Model(trials.lasting(own, budget), budget) for name, own in recipes.items()}
+    joint = {name: _Model(trials.with_row_budget(varied, budget), budget) for name, varied in recipes.items()}
     singles = {name: _single_models(trials, name) for name in trials.tasks if name in trials.data["validation"]}
 
     queue = [*joint.items(), *((f"{name} alone", model) for name, models in singles.items() for model in models)]
@@ -95,14 +95,15 @@ def _comparison(
         "winner": winner,
         "recipes": _write_winner(trials, serving[winner]),
         "variants": {
-            variant: _effort(serving[variant]) | {"validation_score": ranks[variant]} for variant in (ALONE, *joint)
+            variant: _training_cost(serving[variant]) | {"validation_score": ranks[variant]}
+            for variant in (ALONE, *joint)
         },
         "tasks": {name: _task_results(trials, name, serving, baseline) for name in singles},
         "notes": _notes(trials, list(singles), len(seeds)),
         "output_dir": str(trials.folder),
     }
-    for variant, own in recipes.items():
-        changed = {key: value for key, value in _settings(own).items() if _settings(trials.recipe).get(key) != value}
+    for variant, recipe in recipes.items():
+        changed = {key: value for key, value in _settings(recipe).items() if _settings(trials.recipe).get(key) != value}
         content["variants"][variant]["settings"] = changed
     return content
 
@@ -144,14 +145,14 @@ def _single_models(trials: Trials, name: str) -> list[_Model]:
     lengths = [trials.rows[name]]
     if name in trials.primaries and len(trials.primaries) < len(trials.tasks):
         lengths.append(lengths[0] * trials.rows_of(trials.tasks) / trials.rows_of(trials.primaries))
-    recipe = trials.recipe if len(trials.tasks) == 1 else only(trials.recipe, [name])
-    return [_Model(trials.lasting(recipe, rows), rows) for rows in lengths]
+    recipe = trials.recipe if len(trials.tasks) == 1 else with_tasks(trials.recipe, [name])
+    return [_Model(trials.with_row_budget(recipe, rows), rows) for rows in lengths]
 
 
 def _validation(trials: Trials, models: Mapping[str, _Model]) -> float:
-    """The mean headline score, higher being better. One that is undefined ranks last."""
+    """The mean main score, higher being better. One that is undefined ranks last."""
     scores = [
-        headline(trials.tasks[name], trial.scores["validation"][name])
+        main_score(trials.tasks[name], trial.scores["validation"][name])
         for name, model in models.items()
         for trial in model.trials
     ]
@@ -163,7 +164,7 @@ def _distinct(models: Mapping[str, _Model]) -> dict[str, _Model]:
     return dict({id(model): (name, model) for name, model in models.items()}.values())
 
 
-def _effort(serving: Mapping[str, _Model]) -> dict[str, Any]:
+def _training_cost(serving: Mapping[str, _Model]) -> dict[str, Any]:
     """Of one seed."""
     models = _distinct(serving).values()
     return {
@@ -186,14 +187,16 @@ def _task_results(
     task, split = trials.tasks[name], "test" if name in trials.data["test"] else "validation"
     runs = {variant: serving[variant][name].trials for variant in (ALONE, *serving)}
     metric = next(iter(runs[baseline][0].scores[split][name]))
-    higher_is_better = headline(task, {metric: 2.0}) > headline(task, {metric: 1.0})
-    scores = {variant: np.array([run.scores[split][name][metric] for run in own]) for variant, own in runs.items()}
+    higher_is_better = main_score(task, {metric: 2.0}) > main_score(task, {metric: 1.0})
+    scores = {
+        variant: np.array([run.scores[split][name][metric] for run in by_seed]) for variant, by_seed in runs.items()
+    }
     resolution = 1 / len(trials.data[split][name]) if higher_is_better else 0.0  # errors have no steps, and any scale
     results: dict[str, dict[str, Any]] = {}
-    for variant, own in scores.items():
-        results[variant] = {"by_seed": own.tolist(), "score": estimate(own, resolution)}
+    for variant, by_seed in scores.items():
+        results[variant] = {"by_seed": by_seed.tolist(), "score": estimate(by_seed, resolution)}
         if variant != baseline:
-            difference = estimate(own - scores[baseline], resolution)
+            difference = estimate(by_seed - scores[baseline], resolution)
             results[variant] |= {
                 "difference": difference,
                 "verdict": verdict(difference, higher_is_better=higher_is_better),

@@ -41,7 +41,7 @@ def _overlap(first: Tensor, second: Tensor) -> float:
 
 def svd_weights(features: Tensor, labels: Sequence[Tensor], rank: int = 1) -> Tensor:
     """One unnormalised weight for each task's labels, [rows] or [rows, outputs], of the same [rows, width] inputs."""
-    return _subspace_lengths([_correlations(features, own) for own in labels], rank)
+    return _subspace_lengths([_correlations(features, targets) for targets in labels], rank)
 
 
 def _correlations(features: Tensor, labels: Tensor) -> Tensor:

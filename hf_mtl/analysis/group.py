@@ -15,7 +15,7 @@ from ..errors import UserError, unknown
 from ..recipe import Recipe
 from ..storage.atomic_write import write_json
 from .networks import (
-    Choice,
+    Grouping,
     Network,
     choose_estimated,
     choose_from_pairs,
@@ -24,9 +24,9 @@ from .networks import (
     read_networks,
     require_few,
 )
-from .recipes import PLAIN_SUM, only, write_recipe
+from .recipes import PLAIN_SUM, with_tasks, write_recipe
 from .results import GROUPING, locked_result
-lazy from ..tasks import headline
+lazy from ..tasks import main_score
 lazy from .affinity import Affinities
 lazy from .pace import Pace, group_losses
 lazy from .trials import Trial, Trials
@@ -56,7 +56,7 @@ def group(
         budget: The models' total inference cost. The recipe's model costs 1.
         method: One of `METHODS`. By default `hoa`, or `full` with `losses`.
         losses: Measured networks, or a file of them. Nothing is then trained.
-        measure: Add up the tasks' `loss`, or their headline `score`, negated.
+        measure: Add up the tasks' `loss`, or their main `score`, negated.
         cheap_model: A smaller model, which each task may have to itself at `cheap_cost`.
         settings: Override the recipe.
     """
@@ -86,7 +86,7 @@ def group(
 
 def _choose(
     networks: Sequence[Network], tasks: Sequence[str], served: Sequence[str], method: str, budget: float
-) -> Choice:
+) -> Grouping:
     if method == "hoa":
         return choose_from_pairs(networks, tasks, served, budget)
     return choose_measured(networks, served, budget, "early" if method == "esa" else "validation")
@@ -113,8 +113,8 @@ def _from_table(
 
 
 def _recipe_of(recipe: Recipe, network: Network) -> Recipe:
-    own = only(recipe, network.tasks)
-    return own.override(model_name_or_path=network.model) if network.model else own
+    subset = with_tasks(recipe, network.tasks)
+    return subset.override(model_name_or_path=network.model) if network.model else subset
 
 
 class _Search:
@@ -138,25 +138,25 @@ class _Search:
 
     def _search(self, method: str, budget: float, cheap_model: str | None, cheap_cost: float) -> dict[str, Any]:
         tasks, served = self._tasks, self._served
-        facts: dict[str, Any] = {"method": method, "budget": budget, "measure": self._measure}
+        metadata: dict[str, Any] = {"method": method, "budget": budget, "measure": self._measure}
         networks: list[Network] = []
         if method in _FROM_ONE_RUN:
-            choice = choose_estimated(tasks, served, self._estimates(method, facts), [], budget)
+            choice = choose_estimated(tasks, served, self._estimates(method, metadata), [], budget)
         else:
             networks = self._candidates(method, cheap_model, cheap_cost)
             share = EARLY_SHARE if method == "esa" else 1.0
             for number, network in enumerate(networks, 1):
                 self._train(network, f"{number}/{len(networks)}", share)
             choice = _choose(networks, tasks, served, method, budget)
-        facts["search"] = _effort(self._finished.values())
+        metadata["search"] = _training_cost(self._finished.values())
 
         winners = choice.networks
         recipes = {network.name: self._train(network, "chosen", 1.0) for network in winners}
         # Estimates chose the models. Now that they are trained, their own losses say which serves which task.
         choice.serving = choose_measured(winners, served, budget, "validation").serving
-        facts["search_and_winners"] = _effort(self._finished.values())
+        metadata["search_and_winners"] = _training_cost(self._finished.values())
         measured = {network.name: network for network in (*networks, *winners)}
-        return _save(self._trials.folder, choice, recipes, measured.values(), facts)
+        return _save(self._trials.folder, choice, recipes, measured.values(), metadata)
 
     def _candidates(self, method: str, cheap_model: str | None, cheap_cost: float) -> list[Network]:
         tasks = self._tasks
@@ -172,7 +172,7 @@ class _Search:
     def _train(self, network: Network, label: str, share: float) -> Recipe:
         """Fill in the network's losses."""
         trials = self._trials
-        recipe = trials.lasting(_recipe_of(trials.recipe, network), share * trials.rows_of(network.tasks))
+        recipe = trials.with_row_budget(_recipe_of(trials.recipe, network), share * trials.rows_of(network.tasks))
         trial = self._finished[network.name, share] = trials.run(f"{label} {network.name}", recipe)
         if share < 1:
             network.early = self._losses(trial, "validation")
@@ -182,32 +182,32 @@ class _Search:
 
     def _losses(self, trial: Trial, split: str) -> dict[str, float]:
         losses = {
-            name: scores["loss"] if self._measure == "loss" else -headline(self._trials.tasks[name], scores)
+            name: scores["loss"] if self._measure == "loss" else -main_score(self._trials.tasks[name], scores)
             for name, scores in trial.scores[split].items()
         }
         return {name: loss for name, loss in losses.items() if name in self._served and math.isfinite(loss)}
 
-    def _estimates(self, method: str, facts: dict[str, Any]) -> np.ndarray:
-        """Every group's, from one joint run. Affinities are noted in `facts`."""
+    def _estimates(self, method: str, metadata: dict[str, Any]) -> np.ndarray:
+        """Every group's, from one joint run. Affinities are noted in `metadata`."""
         trials, columns = self._trials, [self._tasks.index(name) for name in self._served]
         exact = {"bf16": False, "fp16": False} if method == "tag" else {}  # they would round a trial step away
-        recipe = trials.lasting(trials.recipe.override(**PLAIN_SUM, **exact), trials.rows_of(self._tasks))
+        recipe = trials.with_row_budget(trials.recipe.override(**PLAIN_SUM, **exact), trials.rows_of(self._tasks))
         probe = Pace() if method == "pace" else Affinities(first_order=method == "tag_first_order")
         trial = self._finished["all tasks", 1.0] = trials.run("all tasks", recipe, probe)
         if method == "pace":
             return group_losses(np.array(trial.affinities), columns)
-        facts["affinities"] = {"tasks": self._tasks, "values": trial.affinities}
+        metadata["affinities"] = {"tasks": self._tasks, "values": trial.affinities}
         return group_means(-np.array(trial.affinities), columns)
 
 
-def _effort(trials: Iterable[Trial]) -> dict[str, float]:
+def _training_cost(trials: Iterable[Trial]) -> dict[str, float]:
     runs = list(trials)
     seconds, cpu_seconds = sum(run.seconds for run in runs), sum(run.cpu_seconds for run in runs)
     return {"runs": len(runs), "seconds": seconds, "cpu_seconds": cpu_seconds}
 
 
 def _save(
-    folder: Path, choice: Choice, recipes: dict[str, Recipe], networks: Iterable[Network], facts: dict[str, Any]
+    folder: Path, choice: Grouping, recipes: dict[str, Recipe], networks: Iterable[Network], metadata: dict[str, Any]
 ) -> dict[str, Any]:
     serving, models = choice.serving, []
     for network in choice.networks:
@@ -220,7 +220,7 @@ def _save(
         losses = [(getattr(network, split) or {}).get(name, math.nan) for name, network in serving.items()]
         totals[f"{split}_total"] = sum(losses)
     content = {
-        **facts,
+        **metadata,
         "cost": sum(network.cost for network in choice.networks),
         "serving": {name: network.name for name, network in serving.items()},
         "selection_total": choice.total,

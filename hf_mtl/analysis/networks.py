@@ -40,7 +40,7 @@ class Network:
 
 
 @dataclass
-class Choice:
+class Grouping:
     serving: dict[str, Network]
     total: float
     gap: float
@@ -96,7 +96,7 @@ def _table_entries(path: Path) -> list[dict[str, Any]]:
     return list(entries.values())
 
 
-def choose_measured(networks: Sequence[Network], served: Sequence[str], budget: float, split: str) -> Choice:
+def choose_measured(networks: Sequence[Network], served: Sequence[str], budget: float, split: str) -> Grouping:
     """By the networks' own losses on `split`."""
     losses = _losses(networks, served, split)
     for name, column in zip(served, losses.T, strict=True):
@@ -104,12 +104,12 @@ def choose_measured(networks: Sequence[Network], served: Sequence[str], budget: 
             raise UserError(f"No network has a finite {split} loss for the task {name!r}. Add one that has.")
     selection = select(np.array([network.cost for network in networks]), losses, budget)
     serving = {name: networks[number] for name, number in zip(served, selection.serving, strict=True)}
-    return Choice(serving, selection.total, selection.gap)
+    return Grouping(serving, selection.total, selection.gap)
 
 
 def choose_estimated(
     tasks: Sequence[str], served: Sequence[str], estimates: np.ndarray, singles: Sequence[Network], budget: float
-) -> Choice:
+) -> Grouping:
     """Among `singles`, and every group at cost 1. The bits of a row's number in `estimates` are a group's members."""
     losses = np.concatenate([estimates, _losses(singles, served, "validation")])
     costs = np.r_[np.ones(len(estimates)), [network.cost for network in singles]]
@@ -120,11 +120,11 @@ def choose_estimated(
         members = [name for bit, name in enumerate(tasks) if number >> bit & 1]
         chosen[number] = Network("+".join(members), members) if number < groups else singles[number - groups]
     serving = {name: chosen[number] for name, number in zip(served, selection.serving, strict=True)}
-    return Choice(serving, selection.total, selection.gap)
+    return Grouping(serving, selection.total, selection.gap)
 
 
 def subset_sums(values: np.ndarray) -> np.ndarray:
-    """The sum of each subset. The bits of its place are its members."""
+    """The sum of each subset. The bits of its index are its members."""
     sums = np.zeros(1)
     for value in values:
         sums = np.r_[sums, sums + value]
@@ -136,15 +136,15 @@ def group_means(pairwise: np.ndarray, columns: Sequence[int]) -> np.ndarray:
     groups = np.arange(2 ** len(pairwise))
     others = np.bitwise_count(groups).astype(np.int64) - 1
     means = np.full((len(groups), len(columns)), np.inf, order="F")
-    for place, j in enumerate(columns):
+    for index, j in enumerate(columns):
         sums = subset_sums(np.where(np.arange(len(pairwise)) == j, 0, pairwise[:, j]))
-        np.divide(sums, others, out=means[:, place], where=(groups >> j & 1 == 1) & (others > 0))
+        np.divide(sums, others, out=means[:, index], where=(groups >> j & 1 == 1) & (others > 0))
     return means
 
 
 def choose_from_pairs(
     networks: Sequence[Network], tasks: Sequence[str], served: Sequence[str], budget: float
-) -> Choice:
+) -> Grouping:
     """The higher-order approximation: only the validation losses of single tasks and of pairs are read."""
     require_few(tasks)
     whole = {frozenset(network.tasks): network for network in networks if network.cost == 1}
@@ -172,4 +172,4 @@ def require_few(tasks: Sequence[str]) -> None:
 
 def _losses(networks: Sequence[Network], served: Sequence[str], split: str) -> np.ndarray:
     tables: list[Mapping[str, float]] = [getattr(network, split) or {} for network in networks]
-    return np.array([[own.get(name, math.inf) for name in served] for own in tables]).reshape(-1, len(served))
+    return np.array([[table.get(name, math.inf) for name in served] for table in tables]).reshape(-1, len(served))

@@ -29,9 +29,9 @@ class Pace(Probe):
         early = bool(self._counts[-2, present].min() < _FIRST_SHARE * self._steps)  # the first steps may be skipped
         late = result.number + 1 > (1 - _LAST_SHARE) * self._steps
         losses, weights = [result.losses[name] for name in result.units], self._weights[present]
-        places = np.ix_(present + [-2] * early + [-1] * late, present)
-        self._sums[places] += np.vstack([gram * np.outer(weights, weights), *[losses] * (early + late)])
-        self._counts[places] += 1
+        indices = np.ix_(present + [-2] * early + [-1] * late, present)
+        self._sums[indices] += np.vstack([gram * np.outer(weights, weights), *[losses] * (early + late)])
+        self._counts[indices] += 1
 
 
 def group_losses(measured: np.ndarray, columns: Sequence[int]) -> np.ndarray:
@@ -41,9 +41,9 @@ def group_losses(measured: np.ndarray, columns: Sequence[int]) -> np.ndarray:
     squares = sum(subset_sums(row) * (groups >> i & 1) for i, row in enumerate(gram))
     lengths = np.sqrt(np.maximum(squares, 1e-30))
     losses = np.full((len(groups), len(columns)), np.inf, order="F")
-    for place, j in enumerate(columns):
+    for index, j in enumerate(columns):
         paces = np.maximum(subset_sums(gram[j]), 0) / lengths
         remaining = last[j] / first[j] if 0 < last[j] < first[j] and paces[-1] > 0 else 1.0
         member = groups >> j & 1 == 1
-        losses[member, place] = first[j] * remaining ** (paces[member] / max(paces[-1], 1e-30))
+        losses[member, index] = first[j] * remaining ** (paces[member] / max(paces[-1], 1e-30))
     return losses

@@ -8,7 +8,7 @@ from ..errors import UserError
 from ..recipe import Recipe, run
 from ..sampling.counterfactual import Counterfactual
 from ..sampling.draw_log import read_draws
-from ..storage.run_folder import earlier_run, taken
+from ..storage.run_folder import already_holds_run, earlier_run
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ def improve_policy(recipe: Recipe, rounds: int = 2, *, entropy: float = 0.2, dra
     folders = [Path(config.output_dir, f"round-{number}") for number in range(rounds + 1)]
     for folder in () if config.overwrite_output_dir else folders:
         if earlier_run(folder):
-            raise taken(folder)
+            raise already_holds_run(folder)
     sampler: dict[str, Any] = {"name": "uniform", "draws": draws}
     finished = []
     for folder in folders:

@@ -10,7 +10,7 @@ from ..step.combining import GradientCombiner, StepResult
 from ..trainer import MultiTaskTrainer
 
 
-class _SumApart(Sum):
+class _SumWithGram(Sum):
     needs_gram = True  # keeps each task's gradient
 
 
@@ -21,7 +21,7 @@ class Probe(TrainerCallback):
     def attach(self, trainer: MultiTaskTrainer) -> None:
         self.trainer = trainer
         self.names = [task.name for task in trainer.tasks]
-        trainer.args.gradient_method = _SumApart()
+        trainer.args.gradient_method = _SumWithGram()
         trainer.add_callback(self)
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
@@ -37,7 +37,7 @@ class Probe(TrainerCallback):
         raise NotImplementedError
 
     def observe(self, combiner: GradientCombiner, result: StepResult, gram: np.ndarray, present: list[int]) -> None:
-        """`present` holds the places in `names` of the step's tasks, which are those of `gram`."""
+        """`present` holds the indices in `names` of the step's tasks, which are those of `gram`."""
         raise NotImplementedError
 
     def means(self) -> np.ndarray:

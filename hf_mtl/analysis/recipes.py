@@ -19,20 +19,20 @@ from ..storage.atomic_write import write_atomically
 PLAIN_SUM = {"sampler": "all", "loss_scaling": "none", "gradient_method": "sum"}
 
 
-def only(recipe: Recipe, names: Collection[str]) -> Recipe:
+def with_tasks(recipe: Recipe, names: Collection[str]) -> Recipe:
     """The recipe for some of its tasks, without the settings that need the others."""
     tasks = [task for task in recipe.tasks if task["name"] in names]
     if len(tasks) == len(recipe.tasks):
         return recipe
-    sources = {split: {n: own[n] for n in own if n in names} for split, own in recipe.sources.items()}
-    spare = []
+    sources = {split: {n: by_task[n] for n in by_task if n in names} for split, by_task in recipe.sources.items()}
+    dropped = []
     if not sources["trusted"]:
-        spare += ["noise_method", "trusted_finish", "trusted_holdout"]
+        dropped += ["noise_method", "trusted_finish", "trusted_holdout"]
     if str(recipe.settings.get("metric_for_best_model")).removeprefix("eval_") not in ("loss", "score"):
-        spare += ["metric_for_best_model", "greater_is_better"]
+        dropped += ["metric_for_best_model", "greater_is_better"]
     if _has_auxiliary(recipe.tasks) and not _has_auxiliary(tasks):
-        spare += ["sampler", "gradient_method"]
-    settings = {key: value for key, value in recipe.settings.items() if key not in spare}
+        dropped += ["sampler", "gradient_method"]
+    settings = {key: value for key, value in recipe.settings.items() if key not in dropped}
     if isinstance(sampler := settings.get("sampler"), Mapping) and "shares" in sampler:
         settings["sampler"] = {**sampler, "shares": {n: s for n, s in sampler["shares"].items() if n in names}}
     if len(tasks) == 1:
@@ -60,11 +60,16 @@ def _has_auxiliary(tasks: list[dict[str, Any]]) -> bool:
 def as_yaml(recipe: Recipe) -> str:
     """With absolute paths, so that the file runs from any folder, and without tokens."""
     tasks = [
-        task | {split: _located(own[task["name"]]) for split, own in recipe.sources.items() if task["name"] in own}
+        task
+        | {
+            split: _absolute(by_task[task["name"]])
+            for split, by_task in recipe.sources.items()
+            if task["name"] in by_task
+        }
         for task in recipe.tasks
     ]
     model = recipe.model_name_or_path
-    content = {"model_name_or_path": _located(model) if os.path.isdir(model) else model, "tasks": tasks}
+    content = {"model_name_or_path": _absolute(model) if os.path.isdir(model) else model, "tasks": tasks}
     content |= {
         key: value for key in ("validation_share", "peft_config") if (value := getattr(recipe, key)) is not None
     }
@@ -78,7 +83,7 @@ def as_yaml(recipe: Recipe) -> str:
     return text.getvalue()
 
 
-def _located(source: Any) -> Any:
+def _absolute(source: Any) -> Any:
     return dict(source) if isinstance(source, Mapping) else os.path.abspath(os.path.expanduser(source))
 
 

@@ -34,18 +34,18 @@ def select(costs: np.ndarray, losses: np.ndarray, budget: float) -> Selection:
     unit = (np.max(losses, axis=0, where=np.isfinite(losses), initial=-np.inf) - lowest).max() / _RANGE or 1.0
     excess = np.subtract(losses, lowest, order="F")
     excess /= unit
-    columns, prices, surcharges, bound = _relax(costs, excess, budget)
+    columns, prices, reduced_costs, bound = _relax(costs, excess, budget)
     chosen, _ = _solve(costs, excess, budget, columns, np.isfinite(excess[columns]))
 
     slack, gap = _total(excess, chosen) - bound, 0.0
     if slack > _TOLERANCE:
-        rivals = np.flatnonzero(surcharges <= slack)
-        rivals = rivals[np.argsort(surcharges[rivals], kind="stable")]
+        candidates = np.flatnonzero(reduced_costs <= slack)
+        candidates = candidates[np.argsort(reduced_costs[candidates], kind="stable")]
         # A choice with a candidate that had to be left out is at least this much above the bound.
-        reach = surcharges[rivals[_MOST_CANDIDATES]] if len(rivals) > _MOST_CANDIDATES else np.inf
-        rivals = rivals[:_MOST_CANDIDATES]
-        usable = surcharges[rivals, None] + np.maximum(excess[rivals] - prices, 0) <= slack + _TOLERANCE
-        better, floor = _solve(costs, excess, budget, rivals, usable)
+        reach = reduced_costs[candidates[_MOST_CANDIDATES]] if len(candidates) > _MOST_CANDIDATES else np.inf
+        candidates = candidates[:_MOST_CANDIDATES]
+        usable = reduced_costs[candidates, None] + np.maximum(excess[candidates] - prices, 0) <= slack + _TOLERANCE
+        better, floor = _solve(costs, excess, budget, candidates, usable)
         chosen = min(chosen, better, key=lambda networks: _total(excess, networks))
         gap = _total(excess, chosen) - max(bound, min(floor, bound + reach))
 
@@ -72,28 +72,28 @@ def _relax(costs: np.ndarray, excess: np.ndarray, budget: float) -> tuple[np.nda
     """The candidates brought in, the tasks' prices, each candidate's reduced cost, and a bound on every total."""
     columns = np.zeros(0, dtype=np.int64)
     while True:
-        objective, limits, ceilings, served = _programme(costs, excess, budget, columns, np.isfinite(excess[columns]))
-        solved = linprog(objective, limits, ceilings, served, np.ones(excess.shape[1]))
-        prices, rent = solved.eqlin.marginals, -solved.ineqlin.marginals[0]
-        surcharges = np.where(costs <= budget + _TOLERANCE, rent * costs, np.inf)
-        for price, own in zip(prices, excess.T, strict=True):
-            surcharges -= np.maximum(price - own, 0)
-        wanted = np.setdiff1d(np.flatnonzero(surcharges < -_TOLERANCE), columns, assume_unique=True)
+        objective, limits, upper, served = _programme(costs, excess, budget, columns, np.isfinite(excess[columns]))
+        solved = linprog(objective, limits, upper, served, np.ones(excess.shape[1]))
+        prices, budget_price = solved.eqlin.marginals, -solved.ineqlin.marginals[0]
+        reduced_costs = np.where(costs <= budget + _TOLERANCE, budget_price * costs, np.inf)
+        for price, column in zip(prices, excess.T, strict=True):
+            reduced_costs -= np.maximum(price - column, 0)
+        wanted = np.setdiff1d(np.flatnonzero(reduced_costs < -_TOLERANCE), columns, assume_unique=True)
         if not len(wanted):
-            return columns, prices, surcharges, solved.fun
-        columns = np.concatenate([columns, wanted[np.argsort(surcharges[wanted])[:_PER_ROUND]]])
+            return columns, prices, reduced_costs, solved.fun
+        columns = np.concatenate([columns, wanted[np.argsort(reduced_costs[wanted])[:_PER_ROUND]]])
 
 
 def _solve(
     costs: np.ndarray, excess: np.ndarray, budget: float, columns: np.ndarray, usable: np.ndarray
 ) -> tuple[list[int], float]:
     """The best choice among `columns` that was found in the time allowed, and a bound on the total of any."""
-    objective, limits, ceilings, served = _programme(costs, excess, budget, columns, usable)
+    objective, limits, upper, served = _programme(costs, excess, budget, columns, usable)
     solved = milp(
         objective,
         integrality=np.arange(len(objective)) < len(columns),
         bounds=(0, 1),
-        constraints=[LinearConstraint(limits, ub=ceilings), LinearConstraint(served, 1, 1)],
+        constraints=[LinearConstraint(limits, ub=upper), LinearConstraint(served, 1, 1)],
         options={"mip_rel_gap": 0, "time_limit": _SECONDS},
     )
     if solved.x is None:

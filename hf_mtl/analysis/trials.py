@@ -21,7 +21,7 @@ from .. import __version__
 from ..checks import enforce
 from ..errors import UserError
 from ..recipe import Recipe
-from ..recipe.running import Prepared, prepare
+from ..recipe.running import PreparedRecipe, prepare
 from ..redaction import without_secrets
 from ..reporting.logs import by_task
 from ..storage.atomic_write import write_atomically
@@ -41,7 +41,7 @@ _NOT_FOR_TRIALS = {"resume_from_checkpoint": None, "push_to_hub": False, "report
 
 @dataclass
 class Trial:
-    """One finished run. `scores[split][task]` holds the task's metrics, its headline first and its loss last."""
+    """One finished run. `scores[split][task]` holds the task's metrics, its main metric first and its loss last."""
 
     scores: dict[str, dict[str, dict[str, float]]]
     steps: int
@@ -70,11 +70,11 @@ class Trials:
         # Flags arrive as text, which would make the same number another setting.
         given = {key: getattr(self.config, key) for key, value in recipe.settings.items() if isinstance(value, str)}
         self.recipe = recipe.override(**{key: value for key, value in given.items() if type(value) in (int, float)})
-        self._digests = {table: _digest(table) for own in self.data.values() for table in own.values()}
+        self._digests = {table: _digest(table) for tables in self.data.values() for table in tables.values()}
         self._steps, rates = self._schedule(self.recipe)
         self.rows = {name: self._steps * rate for name, rate in rates.items()}  # that the recipe's own run trains on
 
-    def lasting(self, recipe: Recipe, rows: float) -> Recipe:
+    def with_row_budget(self, recipe: Recipe, rows: float) -> Recipe:
         """The recipe with as many steps as train on that many rows. Settings that cannot work are refused here."""
         steps = max(1, round(rows / sum(self._schedule(recipe)[1].values())))
         warm_up = recipe.build_config().warmup_steps
@@ -140,8 +140,10 @@ class Trials:
         if not config.load_best_model_at_end:
             config.save_strategy = type(config.save_strategy).NO
         tasks = self._tasks(recipe)
-        data = {split: {t.name: own[t.name] for t in tasks if t.name in own} for split, own in self.data.items()}
-        prepared = Prepared(recipe.model_name_or_path, [], config, tasks, data=data, peft_config=recipe.peft_config)
+        data = {split: {t.name: rows[t.name] for t in tasks if t.name in rows} for split, rows in self.data.items()}
+        prepared = PreparedRecipe(
+            recipe.model_name_or_path, [], config, tasks, data=data, peft_config=recipe.peft_config
+        )
         trainer = prepared.build_trainer()
         trainer.remove_callback(PrinterCallback)
         trainer.remove_callback(ProgressCallback)
@@ -157,7 +159,7 @@ class Trials:
             sorted((key, value) for key, value in without_secrets(recipe.settings).items() if key != "output_dir"),
             recipe.peft_config,
             tasks,
-            [[self._digests.get(own.get(task.name)) for own in self.data.values()] for task in tasks],
+            [[self._digests.get(tables.get(task.name)) for tables in self.data.values()] for task in tasks],
             probe,
         ]
         return hashlib.sha256(repr(content).encode()).hexdigest()[:16]

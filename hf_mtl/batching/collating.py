@@ -16,13 +16,8 @@ from .sources import TaskBatch
 
 Collator = Callable[[list[Any]], Mapping[str, Tensor]]
 
-_UNDERSTOOD = (
-    "input_ids",
-    "attention_mask",
-    "token_type_ids",
-    "labels",
-    "decoder_input_ids",
-)  # the last follows from the labels
+# `decoder_input_ids` follows from the labels.
+_SUPPORTED_KEYS = ("input_ids", "attention_mask", "token_type_ids", "labels", "decoder_input_ids")
 
 
 class CollatedRows:
@@ -39,7 +34,7 @@ class CollatedRows:
         return len(self._dataset)
 
     @cached_property
-    def _survey(self) -> tuple[np.ndarray, str]:
+    def _counts_and_fingerprint(self) -> tuple[np.ndarray, str]:
         """From the rows before collating, which may be random."""
         counts, digest = [], hashlib.sha256()
         for start in range(0, len(self), 1024):
@@ -51,10 +46,10 @@ class CollatedRows:
         return np.array(counts), digest.hexdigest()
 
     def token_counts(self) -> np.ndarray:
-        return self._survey[0]
+        return self._counts_and_fingerprint[0]
 
     def fingerprint(self) -> str:
-        return self._survey[1]
+        return self._counts_and_fingerprint[1]
 
     def take(self, index: np.ndarray) -> Rows:
         batch = self._collator(fetch(self._dataset, index.tolist()))
@@ -63,7 +58,7 @@ class CollatedRows:
 
 def is_packable(batch: Mapping[str, Any], task: Task, config: Any) -> bool:
     """Whether dropping the batch's padding leaves the model's loss as it is."""
-    if not {"input_ids", "labels"} <= batch.keys() <= set(_UNDERSTOOD) or batch["input_ids"].ndim != 2:
+    if not {"input_ids", "labels"} <= batch.keys() <= set(_SUPPORTED_KEYS) or batch["input_ids"].ndim != 2:
         return False
     labels, mask = batch["labels"], batch.get("attention_mask", torch.ones_like(batch["input_ids"]))
     if mask.ndim != 2 or not (mask[:, 0].all() and (mask[:, 1:] <= mask[:, :-1]).all() and mask.max() == 1):
@@ -82,8 +77,8 @@ def as_task_batch(batch: Mapping[str, Tensor], task: Task, config: Any) -> TaskB
 
 
 def _unpadded(batch: Mapping[str, Tensor], index: np.ndarray, task: Task, padding: int) -> Rows:
-    if extra := [key for key in batch if key not in _UNDERSTOOD]:
-        raise UserError(f"The collated batches hold {extra}; only {', '.join(_UNDERSTOOD)} can be trained on.")
+    if extra := [key for key in batch if key not in _SUPPORTED_KEYS]:
+        raise UserError(f"The collated batches hold {extra}; only {', '.join(_SUPPORTED_KEYS)} can be trained on.")
     mask = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
     lengths = mask.sum(1).numpy()
     labels = batch["labels"]
@@ -95,11 +90,8 @@ def _unpadded(batch: Mapping[str, Tensor], index: np.ndarray, task: Task, paddin
         labels[:, -1] = BLANK
     if task.spec.per_word:
         labelled = (labels != BLANK) & mask
-        words, word_counts, labels = (
-            (mask.cumsum(1) - 1)[labelled].numpy(),
-            labelled.sum(1).numpy(),
-            labels[labelled],
-        )
+        words, word_counts = (mask.cumsum(1) - 1)[labelled].numpy(), labelled.sum(1).numpy()
+        labels = labels[labelled]
     elif not task.spec.categorical:
         labels = labels.float().view(len(index), -1)
     elif not labels.is_floating_point():

@@ -10,7 +10,7 @@ from ..tasks import Task
 from .rows import Rows, RowSource, positions, starts
 
 
-class Joined:
+class ConcatenatedRows:
     """The rows of `first`, then those of `second`. `take` returns the rows of `first` before the others."""
 
     def __init__(self, first: RowSource, second: RowSource) -> None:
@@ -36,11 +36,11 @@ class Joined:
         arrays = (field.name for field in fields(Rows) if field.name != "targets")
         return Rows(
             **{name: np.concatenate([getattr(first, name), getattr(second, name)]) for name in arrays},
-            targets={name: torch.cat([own, second.targets[name]]) for name, own in first.targets.items()},
+            targets={name: torch.cat([values, second.targets[name]]) for name, values in first.targets.items()},
         )
 
 
-class Relabelled:
+class RelabelledRows:
     """`source` with other targets for the task, given for all its units in order."""
 
     def __init__(self, source: RowSource, task: Task, unit_counts: np.ndarray, targets: Tensor) -> None:

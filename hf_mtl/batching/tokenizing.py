@@ -45,17 +45,9 @@ def input_key(task: Task) -> tuple[Any, ...]:
     return task.text, task.text_pair or None, task.max_length, bool(task.text_pair) and task.spec.per_word
 
 
-def tokenize(
-    dataset: Table,
-    tasks: Sequence[Task],
-    tokenizer: PreTrainedTokenizerBase,
-    *,
-    with_labels: bool = True,
-    omissions: Omissions | None = None,
-) -> TokenTable:
-    """Tokenise the input that `tasks` share, and encode each task's labels. Cut rows are counted in `omissions`."""
-    batches = token_batches(dataset, tasks, tokenizer, with_labels=with_labels, omissions=omissions)
-    return TokenTable(list(batches), tasks)
+def tokenize(dataset: Table, tasks: Sequence[Task], tokenizer: PreTrainedTokenizerBase, **options: Any) -> TokenTable:
+    """All of `token_batches` as one table."""
+    return TokenTable(list(token_batches(dataset, tasks, tokenizer, **options)), tasks)
 
 
 def token_batches(
@@ -66,6 +58,7 @@ def token_batches(
     with_labels: bool = True,
     omissions: Omissions | None = None,
 ) -> Iterator[pa.RecordBatch]:
+    """Tokenise the input that `tasks` share, and encode each task's labels. Cut rows are counted in `omissions`."""
     for start in range(0, row_count(dataset), _BATCH_ROWS):
         stop = start + _BATCH_ROWS
         cells = {task.name: label_cells(task, dataset, start, stop) for task in tasks if with_labels}
@@ -82,9 +75,8 @@ def token_batches(
             with _naming_rows(task, dataset, start):
                 targets = task.spec.targets(task, cells[task.name], units)
             if rows[0].targets is not None:
-                targets = np.array([unit for row in rows for unit in row.targets or ()], targets.dtype).reshape(
-                    targets.shape
-                )
+                encoded = [unit for row in rows for unit in row.targets or ()]
+                targets = np.array(encoded, targets.dtype).reshape(targets.shape)
             if task.spec.per_word:
                 targets[first_tokens == _NO_TOKEN] = BLANK
             offsets = np.cumsum([0, *units]) * int(np.prod(targets.shape[1:]))
@@ -209,7 +201,7 @@ def _encode_texts(tokenizer: PreTrainedTokenizerBase, cells: list[list[Any]], ma
     encoded, cut = truncated(tokenizer, max_length, *texts)
     types = encoded.get("token_type_ids") or [[]] * len(texts[0])
     rows = zip(encoded["input_ids"], types, cut, strict=True)
-    return [Example(ids, kinds, [len(ids)], [], None, cut_if(is_cut)) for ids, kinds, is_cut in rows]
+    return [Example(ids, type_ids, [len(ids)], [], None, cut_if(is_cut)) for ids, type_ids, is_cut in rows]
 
 
 def _encode_words(tokenizer: PreTrainedTokenizerBase, cells: list[list[Any]], max_length: int) -> list[Example]:
@@ -223,13 +215,13 @@ def _encode_words(tokenizer: PreTrainedTokenizerBase, cells: list[list[Any]], ma
     encoded = tokenizer(texts, *pairs, truncation=False, return_attention_mask=False, verbose=False)
     types = encoded.get("token_type_ids") or [[]] * len(texts)
     rows = []
-    for encoding, ids, kinds, text, sentence in zip(
+    for encoding, ids, type_ids, text, sentence in zip(
         encoded.encodings, encoded["input_ids"], types, texts, sentences, strict=True
     ):
         inside = [token for token, sequence in enumerate(encoding.sequence_ids) if sequence == 0]
         begin, end = (inside[0], inside[-1] + 1) if inside else (1, 1)
         firsts = _first_tokens(text, sentence, encoding.offsets[begin:end], begin)
-        row = Example(ids, kinds, [len(ids)], firsts)
+        row = Example(ids, type_ids, [len(ids)], firsts)
         rows.append(row if len(ids) <= max_length else _windows(row, begin, end, max_length))
     return rows
 

@@ -17,19 +17,20 @@ from ..tasks.infer.stray_rows import refuse_stray_rows
 from ..tasks.placeholders import placeholders
 from ..tasks.scan import LabelColumn
 from .problems import Problem, collecting
-from .scan import MAX_BAD_CELLS, Inputs, Labels
+from .scan import MAX_BAD_CELLS, InputScan, LabelScan
 from .unread import unread_columns
 
 Datasets = Mapping[str, Dataset]
 
 _LEARNED_FROM = ("train", "trusted")
-_KEPT_APART = (
+_DISJOINT_SPLITS = (
     ("validation", "train"),
     ("test", "train"),
     ("test", "validation"),
     ("trusted", "validation"),
     ("trusted", "test"),
 )
+_UNKNOWN_LABEL = {"trusted": "cannot be trusted", "train": "is not learned from"}
 _LISTED = 10  # messages of one sort about one split
 _SKEW = 10  # the commonest class's rows over the rarest's
 
@@ -43,7 +44,7 @@ def check_data(
 ) -> list[Problem]:
     """Every problem of these resolved tasks' datasets, which are keyed by task name. `enforce` acts on the result."""
     given = {"train": train, "validation": validation or {}, "test": test or {}, "trusted": trusted or {}}
-    scan_inputs = cache(Inputs)  # tasks often share their input
+    scan = cache(InputScan)  # tasks often share their input
     problems: list[Problem] = []
     label_names = {task.label for task in tasks}
     by_task: list[dict[str, _Split]] = [{} for _ in tasks]
@@ -55,13 +56,13 @@ def check_data(
             with collecting(problems, where, name):
                 require_column(task, "label", dataset.column_names)
             if len(problems) == before:
-                splits[name] = _Split(task, name, where, dataset, scan_inputs(dataset, columns), Labels(task, dataset))
+                splits[name] = _Split(task, name, where, dataset, scan(dataset, columns), LabelScan(task, dataset))
                 problems += splits[name].problems()
                 # The training file was judged whole, with its held-out rows, when the task was resolved.
                 judged = task.name in train and source_name(train[task.name], "the train data") == where
                 if not judged and not any(problem.is_error for problem in problems[before:]):
                     problems += splits[name].ambiguities()
-        for first, second in _KEPT_APART:
+        for first, second in _DISJOINT_SPLITS:
             if first in splits and second in splits:
                 problems += splits[first].overlap(splits[second])
         if "train" in splits:
@@ -101,8 +102,8 @@ class _Split:
     name: str
     where: str
     dataset: Dataset
-    inputs: Inputs
-    labels: Labels
+    inputs: InputScan
+    labels: LabelScan
 
     @property
     def empty(self) -> np.ndarray:
@@ -123,7 +124,7 @@ class _Split:
         place = f"{self.where}, {rows_in(self.dataset, rows)}" if len(rows) else self.where
         return Problem(f"{place}: {text}", is_error, self.name, tuple(np.asarray(rows).tolist()))
 
-    def _of_task(self, text: str, rows: Sequence[int] | np.ndarray = (), *, is_error: bool = False) -> Problem:
+    def _for_task(self, text: str, rows: Sequence[int] | np.ndarray = (), *, is_error: bool = False) -> Problem:
         return self._problem(f"Task {self.task.name!r}: {text}", rows, is_error=is_error)
 
     def problems(self) -> Iterator[Problem]:
@@ -131,7 +132,7 @@ class _Split:
             yield self._problem(CELL_TOO_LONG, self.inputs.oversized, is_error=True)
             return
         if not self.labels.labelled.any():
-            yield self._of_task(f"no row has a label. Fill in {self.task.label!r}, or leave it out.", is_error=True)
+            yield self._for_task(f"no row has a label. Fill in {self.task.label!r}, or leave it out.", is_error=True)
             return
         targets, faults = self.labels.encode(self.inputs)
         yield from self._faults(faults)
@@ -143,18 +144,18 @@ class _Split:
         if self.name in _LEARNED_FROM and not faults:
             yield from self._conflicts(targets)
         if self.name == "train" and self.task.spec.categorical and self.task.spec.reads == "rows":
-            yield from self._strays()
+            yield from self._odd_classes()
             yield from self._skew()
 
     def _left_out(self) -> Iterator[Problem]:
         split = f"of the {self.name} data"
         marks = " -100 counts as blank, and so does -1 unless `labels` lists it." * bool(self.labels.index.classes)
         if len(rows := np.flatnonzero(~self.labels.labelled)):
-            yield self._of_task(
+            yield self._for_task(
                 f"leaving out {_rows(len(rows))} {split} with a blank {self.task.label!r}.{marks}", rows
             )
         if len(rows := self.labels.rows_with_gaps) and self.task.text != TOKEN_IDS:
-            yield self._of_task(f"leaving out the blank labels within {_rows(len(rows))} {split}.{marks}", rows)
+            yield self._for_task(f"leaving out the blank labels within {_rows(len(rows))} {split}.{marks}", rows)
 
     def unread(self, label_names: Collection[str | None], held_out: Sequence[_Split]) -> Iterator[Problem]:
         labels = {*label_names, label_column(self.task, self.dataset.column_names)}
@@ -164,14 +165,14 @@ class _Split:
                 advice = f"holds tags too, which are not learned. To learn them instead, set `label: {name}`."
             else:
                 advice = 'holds prose that is not read. Name it as `text` or `text_pair`, or set `text_pair: ""`.'
-            yield self._of_task(f"column {name!r} ({_rows(filled)}) {advice}")
+            yield self._for_task(f"column {name!r} ({_rows(filled)}) {advice}")
 
     def _faults(self, faults: dict[int, str]) -> Iterator[Problem]:
         rows = sorted(faults)
-        yield from (self._of_task(f"{faults[row]}.", [row], is_error=True) for row in rows[:_LISTED])
+        yield from (self._for_task(f"{faults[row]}.", [row], is_error=True) for row in rows[:_LISTED])
         if rest := rows[_LISTED:]:
             later = " Later rows were not checked." if len(rows) == MAX_BAD_CELLS else ""
-            yield self._of_task(f"these labels cannot be read either.{later}", rest, is_error=True)
+            yield self._for_task(f"these labels cannot be read either.{later}", rest, is_error=True)
 
     def ambiguities(self) -> list[Problem]:
         found: list[Problem] = []
@@ -186,25 +187,19 @@ class _Split:
         index = self.labels.index
         unknown = [label for label in self.labels.rows if label >= index.classes]
         strict = self.name == "trusted"
-        fate = (
-            "cannot be trusted"
-            if strict
-            else "is not learned from"
-            if self.name in _LEARNED_FROM
-            else "counts as a miss"
-        )
+        consequence = _UNKNOWN_LABEL.get(self.name, "counts as a miss")
         doubtful = set(placeholders(index.names, per_word=self.task.spec.per_word)) if unknown else set()
         unknown.sort(key=lambda label: index.names[label] not in doubtful)
         for label in unknown[:_LISTED]:
             name, rows = index.names[label], np.unique(self.labels.rows[label])
-            advice = f"{fate} in {_rows(len(rows))}. Correct it, or add training rows."
+            advice = f"{consequence} in {_rows(len(rows))}. Correct it, or add training rows."
             if name in doubtful:
                 advice = 'may mean "no label". Leave such cells blank.'
             is_error = strict or name in doubtful
-            yield self._of_task(f"{name!r:.80} is no training label, and {advice}", rows, is_error=is_error)
+            yield self._for_task(f"{name!r:.80} is no training label, and {advice}", rows, is_error=is_error)
         if rest := unknown[_LISTED:]:
             rows = np.unique(np.concatenate([self.labels.rows[label] for label in rest]))
-            yield self._of_task(f"{len(rest):,} more labels, in {_rows(len(rows))}, are no training labels.", rows)
+            yield self._for_task(f"{len(rest):,} more labels, in {_rows(len(rows))}, are no training labels.", rows)
 
     def _conflicts(self, targets: np.ndarray) -> Iterator[Problem]:
         rows = np.flatnonzero(self.labels.labelled & ~self.inputs.empty)
@@ -214,28 +209,28 @@ class _Split:
         involved = np.isin(keys, disputed)
         if len(rows := rows[involved]):
             _, firsts, groups = np.unique(keys[involved], return_index=True, return_inverse=True)
-            yield self._of_task(
+            yield self._for_task(
                 f"{len(firsts):,} duplicate {'text has' if len(firsts) == 1 else 'texts have'} conflicting labels. "
                 f"Correct the wrong ones{'' if self.name == 'trusted' else ', unless the disagreement is real'}.",
                 rows[np.argsort(rows[firsts][groups], kind="stable")],  # a text's rows stand together
                 is_error=self.name == "trusted",
             )
 
-    def _strays(self) -> Iterator[Problem]:
+    def _odd_classes(self) -> Iterator[Problem]:
         """Classes that look like slips: on one row only, a word among numbers, or another class with a full stop."""
         names, rows = self.labels.index.names, self.labels.rows
         numeric = 2 * sum(len(rows[label]) for label in rows if number(names[label]) is not None) > len(self.dataset)
-        if strays := [
+        if odd := [
             label
             for label, name in ((label, names[label]) for label in rows)
             if len(rows[label]) == 1
             or (numeric and number(name) is None)
             or (name.endswith(".") and name[:-1] in self.labels.counts)
         ]:
-            yield self._of_task(
-                f"rare or odd labels become classes of their own: {', '.join(repr(names[i]) for i in strays):.300}. "
+            yield self._for_task(
+                f"rare or odd labels become classes of their own: {', '.join(repr(names[i]) for i in odd):.300}. "
                 "If they are slips, correct them or leave them blank.",
-                np.concatenate([rows[label] for label in strays]),
+                np.concatenate([rows[label] for label in odd]),
             )
 
     def _skew(self) -> Iterator[Problem]:
@@ -243,13 +238,13 @@ class _Split:
         if counts and self.task.class_weights is None:
             rarest, commonest = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
             if counts[commonest] >= _SKEW * counts[rarest]:
-                yield self._of_task(
+                yield self._for_task(
                     f"the labels are skewed: {commonest!r} has {counts[commonest]:,} rows and {rarest!r} "
                     f"{counts[rarest]:,}. If rare classes matter as much, set `class_weights: balanced`."
                 )
 
     def seen_by(self, tasks: Sequence[str], rows: np.ndarray) -> Problem:
-        return self._of_task(
+        return self._for_task(
             f"{len(rows):,} of {self.labels.labelled.sum():,} {self.name} texts overlap with the training data of "
             f"{', '.join(map(repr, tasks)):.300}, so scores may be too high. Split all tasks' texts in the same way.",
             rows,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from ..data.row_numbers import select_rows, source_name
 from ..tasks import Task, describe
 from ..tasks.kinds.sequence import Omission
 from .problems import Problem
-from .scan import Labels
+from .scan import LabelScan
 
 _SAMPLE_ROWS = 20_000
 _SHOWN_LABELS = 20
@@ -38,7 +39,7 @@ class SplitSummary:
 
 
 def summarize(task: Task, dataset: Dataset, tokenizer: Any = None) -> SplitSummary:
-    labels = Labels(task, dataset)
+    labels = LabelScan(task, dataset)
     summary = SplitSummary(source_name(dataset), len(dataset), int((~labels.labelled).sum()), labels.counts)
     if tokenizer is not None and task.max_length:
         if len(dataset) > _SAMPLE_ROWS:
@@ -91,8 +92,8 @@ class Report:
                 if any(found) or (omission is Omission.CUT and not in_windows):
                     table.append([title, *map(SplitSummary.share, splits.values(), found, strict=True)])
         counts = [split.label_counts for split in splits.values()]
-        names = sorted(dict.fromkeys(name for own in counts for name in own), key=lambda name: -counts[0].get(name, 0))
-        rows = [[f"  {name!r:.60}", *(f"{own.get(name, 0):,}" for own in counts)] for name in names]
+        names = sorted(dict.fromkeys(chain(*counts)), key=lambda name: -counts[0].get(name, 0))
+        rows = [[f"  {name!r:.60}", *(f"{by_label.get(name, 0):,}" for by_label in counts)] for name in names]
         if len(rows) > _SHOWN_LABELS:
             rows[_SHOWN_LABELS - 6 : -5] = [[f"  ... {len(rows) - _SHOWN_LABELS + 1:,} more", *[""] * len(counts)]]
         table += [["label counts", *[""] * len(counts)], *rows] if rows else []

@@ -20,7 +20,7 @@ _BATCH_ROWS = 2048
 MAX_BAD_CELLS = 200  # beyond this the column is wrong, not some of its rows
 
 
-class Inputs:
+class InputScan:
     """The input columns. Rows whose texts differ only in case or spacing have the same key."""
 
     def __init__(self, dataset: Dataset, columns: Sequence[str]) -> None:
@@ -48,7 +48,7 @@ def _plain(cell: Any) -> str:
     return text if len(text) > MAX_CELL else " ".join(text.casefold().split())
 
 
-class Labels:
+class LabelScan:
     """A task's label column: which rows are labelled, which labels they hold, and which cells cannot be read."""
 
     def __init__(self, task: Task, dataset: Dataset) -> None:
@@ -75,7 +75,7 @@ class Labels:
         """How often each of the task's labels occurs, then each label that it does not know."""
         return {name: len(self.rows.get(label, ())) for label, name in enumerate(self.index.names)}
 
-    def encode(self, inputs: Inputs) -> tuple[np.ndarray, dict[int, str]]:
+    def encode(self, inputs: InputScan) -> tuple[np.ndarray, dict[int, str]]:
         """A key of each row's targets, and what is wrong with each cell that gives none."""
         task, keys = self._task, np.zeros(len(self._dataset), np.int64)
         faults: dict[int, str] = {}

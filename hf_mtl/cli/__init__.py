@@ -13,18 +13,8 @@ from . import audit, check, compare, drop, evaluate, export, group, predict, pus
 from .settings import accept_settings
 
 COMMANDS = {
-    "train": train,
-    "check": check,
-    "evaluate": evaluate,
-    "predict": predict,
-    "export": export,
-    "drop": drop,
-    "push": push,
-    "audit": audit,
-    "compare": compare,
-    "group": group,
-    "similarity": similarity,
-    "report": report,
+    module.__name__.rpartition(".")[2]: module
+    for module in (train, check, evaluate, predict, export, drop, push, audit, compare, group, similarity, report)
 }
 _TAKING_SETTINGS = (train, check, audit, compare, group, similarity)
 

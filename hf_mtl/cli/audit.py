@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from ..errors import UserError
+from .arguments import add_output_arguments
 from .console import library_messages
-from .outputs import add_output_arguments
 from .recipes import add_task_arguments, given_task_fields
 from .settings import given_settings
 lazy from ..analysis.audit import Audit, audit, summary_path
@@ -55,6 +55,6 @@ def describe(found: Audit) -> str:
         lines.append("Without trusted rows, mistakes that are made consistently go uncounted.")
     if found.confusions:
         lines.append("Commonest confusions (given -> suggested):")
-    for own in found.confusions[:_SHOWN_CONFUSIONS]:
-        lines.append(f"  {own['count']:>7,}  {own['given'] or '(absent)'} -> {own['suggested'] or '(absent)'}")
+    for pair in found.confusions[:_SHOWN_CONFUSIONS]:
+        lines.append(f"  {pair['count']:>7,}  {pair['given'] or '(absent)'} -> {pair['suggested'] or '(absent)'}")
     return "\n".join(lines)

@@ -12,8 +12,8 @@ add_arguments = add_recipe_arguments
 
 
 def run(args: argparse.Namespace) -> None:
-    plan = given_recipe(args)
+    given = given_recipe(args)
     with library_messages(logging.ERROR):  # the report says it all
-        report = recipe.check(plan)
+        report = recipe.check(given)
     print(report, flush=True)
     raise_together([problem.message for problem in report.errors])

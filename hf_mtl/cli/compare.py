@@ -24,9 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    plan, variants = given_recipe(args), args.variant and _variants(args.variant)
+    given, variants = given_recipe(args), args.variant and _variants(args.variant)
     with trial_messages():
-        comparison = compare(plan, variants=variants, seeds=args.seeds, baseline=args.baseline)
+        comparison = compare(given, variants=variants, seeds=args.seeds, baseline=args.baseline)
     print(*comparison_summary(comparison), f"Saved to {comparison['output_dir']}", sep="\n")
 
 

@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from ..errors import UserError
+from .arguments import add_run_argument, add_tasks_argument, loading_options
 from .console import library_messages
-from .saved_run import add_run_argument, loading_options
 lazy from ..data.writing import check_folder
 lazy from ..modeling.model import MultiTaskModel
 lazy from ..storage.atomic_folder import LOCK, locked
@@ -13,7 +13,7 @@ lazy from ..storage.atomic_folder import LOCK, locked
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_argument(parser)
-    parser.add_argument("--task", nargs="+", action="extend", required=True, metavar="NAME", help="the tasks to drop")
+    add_tasks_argument(parser, "the tasks to drop", required=True)
     parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
 
 

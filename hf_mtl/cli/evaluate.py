@@ -5,8 +5,8 @@ import json
 import math
 
 from ..errors import UserError
+from .arguments import add_inference_arguments, loading_options
 from .console import library_messages
-from .saved_run import add_inference_arguments, loading_options
 lazy from ..checks import check_data, enforce
 lazy from ..data.reading import read_table
 lazy from ..modeling.inference import pipeline

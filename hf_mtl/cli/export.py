@@ -3,15 +3,15 @@
 import argparse
 from pathlib import Path
 
+from .arguments import add_run_argument, add_tasks_argument, loading_options
 from .console import library_messages
-from .saved_run import add_run_argument, loading_options
 lazy from ..modeling.model import MultiTaskModel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_argument(parser)
     parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="each task goes to DIR/<task>/")
-    parser.add_argument("--task", nargs="+", action="extend", metavar="NAME", help="the tasks to export (default: all)")
+    add_tasks_argument(parser, "the tasks to export (default: all)")
 
 
 def run(args: argparse.Namespace) -> None:

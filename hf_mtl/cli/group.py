@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    plan, settings = (given_recipe(args), {}) if args.inputs else (None, given_settings(args))
+    given, settings = (given_recipe(args), {}) if args.inputs else (None, given_settings(args))
     with nullcontext() if args.losses else trial_messages():
-        grouping = group(plan, **{name: getattr(args, name) for name in _OPTIONS}, **settings)
+        grouping = group(given, **{name: getattr(args, name) for name in _OPTIONS}, **settings)
     print(*grouping_summary(grouping), f"Saved to {grouping['output_dir']}", sep="\n")

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 
 from ..errors import UserError
+from .arguments import add_inference_arguments, add_output_arguments, add_tasks_argument, loading_options
 from .console import library_messages
-from .outputs import add_output_arguments
-from .saved_run import add_inference_arguments, loading_options
 lazy from ..batching.omissions import Omissions
 lazy from ..batching.tokenizing import NumberedRows
 lazy from ..data.files import JSON_LINES, split_name
@@ -25,13 +24,7 @@ _ADDED = ("prediction", "score")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_inference_arguments(parser)
     add_output_arguments(parser)
-    parser.add_argument(
-        "--task",
-        nargs="+",
-        action="extend",
-        metavar="NAME",
-        help="the tasks to answer (default: those whose input columns the file has)",
-    )
+    add_tasks_argument(parser, "the tasks to answer (default: those whose input columns the file has)")
 
 
 def run(args: argparse.Namespace) -> None:

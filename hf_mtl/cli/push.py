@@ -3,8 +3,8 @@
 import argparse
 
 from ..errors import UserError
+from .arguments import add_run_argument, add_tasks_argument, loading_options
 from .console import library_messages
-from .saved_run import add_run_argument, loading_options
 lazy from .. import hub
 lazy from ..modeling.model import MultiTaskModel
 
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--branch", help="the branch to write (default: main)")
     parser.add_argument("--commit_message", metavar="TEXT")
     parser.add_argument("--exports", action="store_true", help="upload each task as a stock model, to REPO-<task>")
-    parser.add_argument("--task", nargs="+", action="extend", metavar="NAME", help="with --exports: only these tasks")
+    add_tasks_argument(parser, "with --exports: only these tasks")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -17,9 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    plan = given_recipe(args)
+    given = given_recipe(args)
     with library_messages():
-        prepared = prepare(plan)
+        prepared = prepare(given)
         enforce(prepared.problems)
         assert prepared.config is not None
         samples = covariance.sample_features(

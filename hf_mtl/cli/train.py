@@ -12,9 +12,9 @@ add_arguments = add_recipe_arguments
 
 
 def run(args: argparse.Namespace) -> None:
-    plan = given_recipe(args)
+    given = given_recipe(args)
     with library_messages():
-        trainer, metrics = recipe.run(plan)
+        trainer, metrics = recipe.run(given)
     if trainer.is_world_process_zero():
         print(score_table([task.name for task in trainer.tasks], metrics))
         print(f"Saved to {trainer.args.output_dir}")

@@ -21,10 +21,10 @@ _Sentence = list[tuple[int, list[str]]]
 
 
 def read_conll(path: Path) -> FileRows:
-    """Columns other than `tokens` and `tags` are named by their place: `column_2`, …"""
+    """Columns other than `tokens` and `tags` are named by their index: `column_2`, …"""
     values = _column_values(path)
     numbered = len(values) > 2 and all(map(_WORD_NUMBER.fullmatch, values[0]))
-    names = [f"column_{place}" for place in range(1 + numbered, len(values) + 1)]
+    names = [f"column_{index}" for index in range(1 + numbered, len(values) + 1)]
     if numbered and len(names) == len(_CONLL_U):
         names = _CONLL_U
     elif names:
@@ -57,13 +57,13 @@ def _column_values(path: Path) -> list[set[str]]:
 
 
 def _words_and_tags(values: list[set[str]]) -> tuple[int, int]:
-    """Their places: the first column and the last, unless the columns' values say otherwise."""
-    places = range(len(values))
-    marking = [place for place in places if marks_entities(values[place]) or all(map(is_outside, values[place]))]
-    others = [place for place in places if place not in marking] or [0]
-    variety = {place: sum(word_count(value) > 0 for value in values[place]) for place in others}
-    words = next(place for place in others if 2 * variety[place] + _FEW_VALUES >= max(variety.values()))
-    *earlier, tags = [place for place in marking or places if place != words] or [words]
+    """Their indices: the first column and the last, unless the columns' values say otherwise."""
+    indices = range(len(values))
+    marking = [index for index in indices if marks_entities(values[index]) or all(map(is_outside, values[index]))]
+    others = [index for index in indices if index not in marking] or [0]
+    variety = {index: sum(word_count(value) > 0 for value in values[index]) for index in others}
+    words = next(index for index in others if 2 * variety[index] + _FEW_VALUES >= max(variety.values()))
+    *earlier, tags = [index for index in marking or indices if index != words] or [words]
     # Further tags of the same types are nested entities, as in GermEval, or a tagger's guesses.
     while marking and earlier:
         types = entity_types(values[tags])

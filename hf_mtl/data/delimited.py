@@ -58,9 +58,9 @@ def _layout(path: Path, usual: str) -> tuple[int, str]:
     for separator in dict.fromkeys([first, usual, *_SEPARATORS]):
         reader = csv.reader(lines, delimiter=separator)
         sample = [(row, reader.line_num) for row in reader]
-        if place := header_below_title([row for row, _ in sample]):
-            skipped = sample[place - 1][1]
-            if _separator(lines[skipped], usual) == separator and (separator == first or len(sample[place][0]) > 1):
+        if index := header_below_title([row for row, _ in sample]):
+            skipped = sample[index - 1][1]
+            if _separator(lines[skipped], usual) == separator and (separator == first or len(sample[index][0]) > 1):
                 return hint + skipped, separator
     return hint, first
 

@@ -57,7 +57,7 @@ def open_bytes(path: Path, *faults: type[Exception]) -> Iterator[BinaryIO]:
         ) from None
 
 
-class Allowance:
+class SizeBudget:
     """How many bytes a file may still unpack to."""
 
     def __init__(self, path: Path, remedy: str) -> None:
@@ -76,7 +76,7 @@ class Allowance:
 def check_unpacked_size(path: Path, *, by_line: bool) -> None:
     """Unpacking alone is far quicker than parsing, so a compressed file is measured first."""
     if path.suffix.lower() in COMPRESSIONS:
-        allowance, line, unbroken = Allowance(path, "If that is right, unpack it first."), 1, 0
+        budget, line, unbroken = SizeBudget(path, "If that is right, unpack it first."), 1, 0
         with open_bytes(path) as file:
             while chunk := file.read(1 << 20):
                 unbroken = 0 if b"\n" in chunk or b"\r" in chunk else unbroken + len(chunk)
@@ -84,7 +84,7 @@ def check_unpacked_size(path: Path, *, by_line: bool) -> None:
                     raise _long_line(path, line)
                 line += chunk.count(b"\n")
                 rows = max(chunk.count(b"\n"), chunk.count(b"\r")) + chunk.count(b"{") + chunk.count(b"[")
-                allowance.spend(len(chunk) + ROW_BYTES * rows, f"{path}, line {line}" if by_line else path)
+                budget.spend(len(chunk) + ROW_BYTES * rows, f"{path}, line {line}" if by_line else path)
 
 
 def _long_line(path: Path, line: int) -> UserError:

@@ -37,20 +37,20 @@ def usual_names(row: Sequence[str]) -> int:
 
 
 def header_below_title(sample: Sequence[Sequence[str]]) -> int | None:
-    """The header's place among a file's first rows, if what stands above it can only be a title or notes."""
-    filled = {place: [cell.strip() for cell in row if cell.strip()] for place, row in enumerate(sample[:_TITLE_ROWS])}
-    filled = {place: cells for place, cells in filled.items() if cells}
+    """The header's index among a file's first rows, if what stands above it can only be a title or notes."""
+    filled = {index: [cell.strip() for cell in row if cell.strip()] for index, row in enumerate(sample[:_TITLE_ROWS])}
+    filled = {index: cells for index, cells in filled.items() if cells}
     first = next(iter(filled.values()), [])
     if usual_names(first) and all(map(_PLAIN_NAME.fullmatch, first)):
         return None
-    if certain := [place for place, cells in filled.items() if usual_names(cells) > 1]:
+    if certain := [index for index, cells in filled.items() if usual_names(cells) > 1]:
         return None if filled[certain[0]] is first else certain[0]
     widest = len(first)
-    for place, cells in list(filled.items())[1:]:
-        wider, set_apart = len(cells) > widest, place - 1 not in filled
+    for index, cells in list(filled.items())[1:]:
+        wider, set_apart = len(cells) > widest, index - 1 not in filled
         likely = (wider or set_apart) if usual_names(cells) else wider and (set_apart or " " in first[0])
-        if likely and _heads(sample[place], sample[place + 1 :]):
-            return place
+        if likely and _heads(sample[index], sample[index + 1 :]):
+            return index
         if wider or (widest > 1 and len(cells) == widest):
             break  # the table has begun
     return None
@@ -78,7 +78,7 @@ def under_header(rows: Iterator[tuple[int, list[str]]], where: str, first_line: 
             f"{where}, line {header_line}: two columns are named {repeated[0]!r}. "
             "The first row must give each column a name of its own."
         )
-    kept = [place for place, name in enumerate(header) if name.strip()]
+    kept = [index for index, name in enumerate(header) if name.strip()]
     if kept and kept[0] and any(row and row[0] for _, row in sample):
         kept.insert(0, 0)  # pandas leaves the first column, its index, unnamed
     unnamed = sorted(set(range(len(header))) - set(kept))
@@ -97,12 +97,12 @@ def under_header(rows: Iterator[tuple[int, list[str]]], where: str, first_line: 
                 row = row or [""]
             elif row == header and len(header) > 1:
                 raise UserError(f"{where}, line {line}: the column names appear again. Delete this line.")
-            for place in unnamed[: bisect_left(unnamed, len(row))]:
-                if row[place].strip():
+            for index in unnamed[: bisect_left(unnamed, len(row))]:
+                if row[index].strip():
                     raise UserError(
-                        f"{where}, line {header_line}: column {place + 1} has no name, but line {line} fills it. "
+                        f"{where}, line {header_line}: column {index + 1} has no name, but line {line} fills it. "
                         f"Name it. {_TITLE_HINT}"
                     )
-            yield line, [row[place] or None for place in kept]
+            yield line, [row[index] or None for index in kept]
 
-    return FileRows([header[place] if header[place].strip() else "" for place in kept], checked())
+    return FileRows([header[index] if header[index].strip() else "" for index in kept], checked())

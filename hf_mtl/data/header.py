@@ -24,8 +24,8 @@ def refuse_data_as_names(names: Sequence[str], rows: Sequence[Sequence[str]], wh
     if filled == list(map(str, range(len(filled)))):  # as pandas names columns
         return
     alike = None
-    for place, name in enumerate(names):
-        cells = [cell for row in rows if place < len(row) and (cell := row[place].strip())]
+    for index, name in enumerate(names):
+        cells = [cell for row in rows if index < len(row) and (cell := row[index].strip())]
         if name and cells:
             recurs = len(names) > 1 and _pattern(name) in map(_pattern, cells) and not reads_as_prose(cells)
             if not recurs and _stands_out(name, cells):

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from datasets import Dataset, Features
 
 from ..errors import UserError
-from .files import COMPRESSIONS, Allowance, open_bytes
+from .files import COMPRESSIONS, SizeBudget, open_bytes
 
 _BUFFERING = {"buffer_size": 1 << 20, "pre_buffer": False}  # or Arrow loads a whole row group, which may be the file
 _VALUE_BYTES = 4
@@ -35,25 +35,25 @@ def parquet_batches(path: Path, size: int) -> Iterator[pa.RecordBatch]:
 
 def _check_size(path: Path, file: BinaryIO, metadata: pq.FileMetaData) -> None:
     """A few bytes can stand for a billion equal values, or for a long text in every row."""
-    allowance = Allowance(path, "Keep fewer rows in each file, or store the data with `Dataset.save_to_disk`.")
+    budget = SizeBudget(path, "Keep fewer rows in each file, or store the data with `Dataset.save_to_disk`.")
     for group in range(metadata.num_row_groups):
         chunks = list(map(metadata.row_group(group).column, range(metadata.num_columns)))
-        for place, chunk in enumerate(chunks):
-            size = chunk.num_values * max(_VALUE_BYTES, metadata.schema.column(place).length)
-            allowance.spend(chunk.total_uncompressed_size + size, f"{path}, column {chunk.path_in_schema!r}")
+        for index, chunk in enumerate(chunks):
+            size = chunk.num_values * max(_VALUE_BYTES, metadata.schema.column(index).length)
+            budget.spend(chunk.total_uncompressed_size + size, f"{path}, column {chunk.path_in_schema!r}")
         # Texts are measured undecoded if they are in a dictionary, and a few at a time if each extends the one before.
-        extending = [place for place, chunk in enumerate(chunks) if "DELTA_BYTE_ARRAY" in chunk.encodings]
+        extending = [index for index, chunk in enumerate(chunks) if "DELTA_BYTE_ARRAY" in chunk.encodings]
         coded = [
-            place
-            for place, chunk in enumerate(chunks)
-            if chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page and place not in extending
+            index
+            for index, chunk in enumerate(chunks)
+            if chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page and index not in extending
         ]
-        longest = sum(chunks[place].total_uncompressed_size for place in extending)
-        rows = min(max(allowance.left // max(longest, 1), 1), 8192)
+        longest = sum(chunks[index].total_uncompressed_size for index in extending)
+        rows = min(max(budget.left // max(longest, 1), 1), 8192)
         reader = pq.ParquetFile(file, metadata=metadata, read_dictionary=coded, **_BUFFERING).reader
         for batch in reader.iter_batches(rows, [group], coded + extending, use_threads=False):
             for name, column in zip(batch.column_names, batch.columns, strict=True):
-                allowance.spend(_decoded_bytes(column), f"{path}, column {name!r}")
+                budget.spend(_decoded_bytes(column), f"{path}, column {name!r}")
 
 
 def _decoded_bytes(array: pa.Array) -> int:
@@ -66,10 +66,10 @@ def _decoded_bytes(array: pa.Array) -> int:
 
 def _foreign_types_as_text(table: pa.Table) -> pa.Table:
     """A `Dataset` cannot hold some of Parquet's types, such as UUIDs and maps, even in a column that no task reads."""
-    for place, field in enumerate(table.schema):
+    for index, field in enumerate(table.schema):
         try:
             Features.from_arrow_schema(pa.schema([field])).arrow_schema  # noqa: B018
         except ValueError:
-            texts = [None if cell is None else str(cell) for cell in table[place].to_pylist()]
-            table = table.set_column(place, field.name, pa.array(texts, pa.string()))
+            texts = [None if cell is None else str(cell) for cell in table[index].to_pylist()]
+            table = table.set_column(index, field.name, pa.array(texts, pa.string()))
     return table

@@ -16,7 +16,7 @@ from openpyxl.utils.escape import unescape
 
 from ..errors import UserError
 from ..limits import CELL_BYTES
-from .files import Allowance, open_bytes
+from .files import SizeBudget, open_bytes
 from .grid import SAMPLE_ROWS, FileRows, header_below_title, is_blank, under_header, usual_names
 
 _SHEET_ROWS = 1_048_576
@@ -28,18 +28,18 @@ def read_workbook(path: Path) -> FileRows:
     with open_bytes(path, BadZipFile, KeyError, ValueError, SyntaxError) as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # about styles and features that it would not save
         data = file.read()
-        Allowance(path, _REMEDY).spend(sum(part.file_size for part in ZipFile(io.BytesIO(data)).infolist()), path)
+        SizeBudget(path, _REMEDY).spend(sum(part.file_size for part in ZipFile(io.BytesIO(data)).infolist()), path)
         values, formulas = (load_workbook(io.BytesIO(data), read_only=True, data_only=only) for only in (True, False))
-        allowance = Allowance(path, _REMEDY)  # shared texts and skipped cells take no room in the archive
+        budget = SizeBudget(path, _REMEDY)  # shared texts and skipped cells take no room in the archive
         visible = [sheet for sheet in values.worksheets if sheet.sheet_state == "visible"]
-        samples = {sheet.title: list(islice(_texts(sheet, path, allowance), SAMPLE_ROWS)) for sheet in visible}
+        samples = {sheet.title: list(islice(_texts(sheet, path, budget), SAMPLE_ROWS)) for sheet in visible}
         name = _table_sheet(path, samples)
         where = f"{path} (sheet {name!r})"
-        rows = list(_texts(values[name], path, allowance))
+        rows = list(_texts(values[name], path, budget))
         skipped = header_below_title(list(_padded(samples[name], max(map(len, samples[name]))))) or 0
         del rows[:skipped]
         width = _table_width(rows, where, skipped + 1)
-        allowance.spend(CELL_BYTES * sum(width - len(row) for row in rows), f"{where}, row {skipped + len(rows)}")
+        budget.spend(CELL_BYTES * sum(width - len(row) for row in rows), f"{where}, row {skipped + len(rows)}")
         _refuse_uncalculated(values[name], formulas[name], where)
     return under_header(enumerate(_padded(rows, width), skipped + 1), where, skipped + 1)
 
@@ -75,7 +75,7 @@ def _cells(sheet: Any) -> Iterator[tuple[Any, ...]]:
     return sheet.iter_rows()
 
 
-def _texts(sheet: Any, path: Path, allowance: Allowance) -> Iterator[list[str]]:
+def _texts(sheet: Any, path: Path, budget: SizeBudget) -> Iterator[list[str]]:
     """Each row, up to its last filled cell."""
     where = f"{path} (sheet {sheet.title!r})"
     for line, cells in enumerate(_cells(sheet), 1):
@@ -83,7 +83,7 @@ def _texts(sheet: Any, path: Path, allowance: Allowance) -> Iterator[list[str]]:
             raise UserError(f"{where} goes on beyond row {_SHEET_ROWS:,}, a sheet's last. {_REMEDY}")
         if cells:
             size = CELL_BYTES * len(cells) + sum(len(cell.value) for cell in cells if isinstance(cell.value, str))
-            allowance.spend(size, f"{where}, cell {get_column_letter(len(cells))}{line}")
+            budget.spend(size, f"{where}, cell {get_column_letter(len(cells))}{line}")
         row = list(map(_text, cells))
         while row and not row[-1].strip():
             row.pop()

@@ -16,7 +16,7 @@ from .. import kernels
 from ..batching.omissions import Omissions
 from ..batching.rows import Rows, RowSource
 from ..tasks import Task
-from ..tasks.chat_template import PLAIN_CHAT_TEMPLATE, ChatRefused, ChatTemplate
+from ..tasks.chat_template import PLAIN_CHAT_TEMPLATE, ChatTemplate, ChatTemplateError
 from ..tasks.kinds.causal_lm import CausalLM, prompt_format
 from ..tasks.kinds.sequence import Omission
 from .families import first_position
@@ -74,7 +74,7 @@ def _greedy_config(model: MultiTaskModel, task: Task, template: ChatTemplate | N
 
 def _template(model: MultiTaskModel, task: Task) -> ChatTemplate | None:
     if isinstance(task.spec, CausalLM) and model.tokenizer is not None and model.tokenizer.chat_template:
-        with suppress(ChatRefused):  # tokenising a chat gives the reason
+        with suppress(ChatTemplateError):  # tokenising a chat gives the reason
             return ChatTemplate(model.tokenizer)
     return None
 

@@ -24,7 +24,7 @@ from ..batching.tokenizing import (
 from ..errors import UserError
 from ..tasks import Task, TaskKind, words
 from ..tasks.cells import is_blank
-from ..tasks.columns import input_names, reading
+from ..tasks.columns import input_names, with_input_columns
 from ..tasks.kinds.sequence import Omission
 from .generation import generate
 from .model import MultiTaskModel
@@ -110,7 +110,7 @@ class Pipeline:
     def readers(self, tables: Sequence[Sequence[str]], names: Sequence[str] | None = None) -> list[list[Task]]:
         """For each table's columns, the tasks as they read them. A task that reads none is named, or refused."""
         chosen = [self.model.task(name) for name in dict.fromkeys(names)] if names else self.tasks
-        readers = [[found for task in chosen if (found := reading(task, columns))] for columns in tables]
+        readers = [[found for task in chosen if (found := with_input_columns(task, columns))] for columns in tables]
         read = {task.name for found in readers for task in found}
         if skipped := [task for task in chosen if task.name not in read]:
             given = ", ".join(dict.fromkeys(name for columns in tables for name in columns))

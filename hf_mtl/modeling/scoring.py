@@ -127,7 +127,7 @@ def task_scores(
     batch_size: int | None = None,
     spread: Spread = _here,
 ) -> dict[str, float]:
-    """The task's metrics, its headline first, and its loss."""
+    """The task's metrics, its main metric first, and its loss."""
     kind, cells = task.spec, label_cells(task, dataset)
     if isinstance(kind, LanguageKind):
         texts = generated(model, task, dataset, batch_size, spread) if kind.generates(task) else None

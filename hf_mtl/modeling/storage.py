@@ -29,7 +29,7 @@ from .. import hub
 from ..errors import UserError
 from ..gradients.shards import stock_class
 from ..redaction import without_secrets
-from ..reporting.card import Record, write_whole_card
+from ..reporting.card import Record, write_multitask_card
 from ..storage import model_files
 from ..storage.formats import MISSING, DamagedFileError, parse_json, read_json, reading, versioned
 from ..storage.model_files import HEADS, MANIFEST
@@ -100,7 +100,7 @@ def save(folder: Path, model: MultiTaskNetwork, state: Mapping[str, Tensor]) -> 
             has_code=any(staged.glob("*.py")),
         )
         (staged / MANIFEST).write_bytes(json.dumps(versioned(vars(manifest)), indent=2, ensure_ascii=False).encode())
-        write_whole_card(staged, model.record, model.tasks)
+        write_multitask_card(staged, model.record, model.tasks)
 
 
 def _read_tokenizer(folder: Path, runs_code: bool) -> PreTrainedTokenizerBase:

@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 from datasets import Dataset
 
-from ..checks.scan import Inputs, Labels
+from ..checks.scan import InputScan, LabelScan
 from ..data.row_numbers import select_rows
 from ..errors import UserError
 from ..tasks import Task, input_columns, label_cells
@@ -36,7 +36,7 @@ def hold_out(
     for dataset in dict.fromkeys(train[name] for name in needing):
         readers = [task for task in tasks if train[task.name] is dataset]
         readers.sort(key=lambda task: (task.name not in needing, not task.primary))
-        labels = [Labels(task, dataset) for task in readers]
+        labels = [LabelScan(task, dataset) for task in readers]
         checked = np.zeros(len(dataset), bool)
         for task in (task for task in readers if trusted and task.name in trusted):
             with suppress(UserError):  # a missing column, which the checks report
@@ -54,11 +54,16 @@ def hold_out(
 
 
 def _keys(task: Task, dataset: Dataset) -> np.ndarray:
-    return Inputs(dataset, input_columns(task, dataset.column_names)).keys
+    return InputScan(dataset, input_columns(task, dataset.column_names)).keys
 
 
 def _choose(
-    tasks: Sequence[Task], labels: Sequence[Labels], dataset: Dataset, kept: np.ndarray, share: float | None, seed: int
+    tasks: Sequence[Task],
+    labels: Sequence[LabelScan],
+    dataset: Dataset,
+    kept: np.ndarray,
+    share: float | None,
+    seed: int,
 ) -> np.ndarray:
     """A mask of the rows to hold out."""
     labelled = np.any([column.labelled for column in labels], axis=0)
@@ -87,7 +92,7 @@ def _choose(
     return held
 
 
-def _strata(task: Task, labels: Labels, dataset: Dataset) -> np.ndarray:
+def _strata(task: Task, labels: LabelScan, dataset: Dataset) -> np.ndarray:
     """Each row's rarest label, or the tenth of the scores that it falls in. 0 if it is blank."""
     strata = labels.labelled.astype(np.int64)
     for label in sorted(labels.rows, key=lambda label: -len(labels.rows[label])):

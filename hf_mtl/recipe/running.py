@@ -28,7 +28,7 @@ Data = dict[str, dict[str, Dataset]]  # by split, then by task
 
 
 @dataclass
-class Prepared:
+class PreparedRecipe:
     """A recipe read as far as its `problems` allow. `files` is the data as given, and `data` after the hold-out."""
 
     model: Any
@@ -63,9 +63,9 @@ class Prepared:
         return trainer
 
 
-def prepare(recipe: Recipe) -> Prepared:
+def prepare(recipe: Recipe) -> PreparedRecipe:
     """Read the files, resolve the tasks, hold out validation rows and check the data. Mistakes are only noted."""
-    prepared = Prepared(recipe.model_name_or_path, peft_config=recipe.peft_config)
+    prepared = PreparedRecipe(recipe.model_name_or_path, peft_config=recipe.peft_config)
     problems = prepared.problems
     with collecting(problems):
         prepared.config = recipe.build_config()
@@ -97,7 +97,7 @@ def prepare(recipe: Recipe) -> Prepared:
     return prepared
 
 
-def _resolve(task: Task, prepared: Prepared) -> None:
+def _resolve(task: Task, prepared: PreparedRecipe) -> None:
     """Tasks are resolved before the hold-out, so that the seed cannot change a kind or a label's spelling."""
     dataset = prepared.files["train"][task.name]
     with collecting(prepared.problems, source_name(dataset), "train"):

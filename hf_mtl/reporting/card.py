@@ -15,7 +15,7 @@ from ruamel.yaml import YAML
 from ..storage.atomic_write import write_atomically, write_json
 from ..storage.card_files import CARD, RECORD, is_generated, signed, unsigned
 from ..storage.formats import read_json, reading
-from .usage import stock_snippet, whole_snippet
+from .usage import multitask_snippet, stock_snippet
 lazy from ..tasks import Task
 
 _IN_FOLDER = 'Run this in the model\'s folder, or put its path in place of `"."`.\n\n'
@@ -51,11 +51,13 @@ class Record:
         write_json(folder / RECORD, vars(self))
 
 
-def write_whole_card(folder: Path, record: Record, tasks: Sequence[Task]) -> None:
+def write_multitask_card(folder: Path, record: Record, tasks: Sequence[Task]) -> None:
     """The card of a saved `MultiTaskModel`, and the record beside it."""
     record.write(folder)
     summary = "One backbone with a head for each task, trained with hf_mtl."
-    _write(folder, _render(record, tasks, record.name or "Multi-task model", summary, "hf_mtl", whole_snippet(tasks)))
+    _write(
+        folder, _render(record, tasks, record.name or "Multi-task model", summary, "hf_mtl", multitask_snippet(tasks))
+    )
 
 
 def write_stock_card(folder: Path, record: Record, task: Task) -> None:
@@ -66,7 +68,7 @@ def write_stock_card(folder: Path, record: Record, task: Task) -> None:
     _write(folder, _render(record, [task], record.name or task.name, summary, library, snippet))
 
 
-def addressed(card: bytes, repo_id: str, revision: str | None) -> bytes:
+def with_repo_id(card: bytes, repo_id: str, revision: str | None) -> bytes:
     """A generated card whose snippet loads from this repository."""
     source = json.dumps(repo_id) + (f", revision={json.dumps(revision)}" if revision else "")
     text = unsigned(card).decode()
@@ -84,8 +86,8 @@ def _render(record: Record, tasks: Sequence[Task], name: str, summary: str, libr
     scores = [
         (task.name, split, metric, f"{value:.4f}")
         for task in tasks
-        for split, own in record.scores.get(task.name, {}).items()
-        for metric, value in own.items()
+        for split, metrics in record.scores.get(task.name, {}).items()
+        for metric, value in metrics.items()
     ]
     described = [(task.name, task.spec.name, task.role, _inputs(task), _labels(task)) for task in tasks]
     sections = {

@@ -64,7 +64,7 @@ def _panels(titles: Iterable[str], height: float) -> tuple[Figure, list[Axes]]:
     columns = 2 if len(names) == 4 else min(len(names), _COLUMNS)
     rows = math.ceil(len(names) / columns)
     figure = Figure((_WIDTH, rows * height + 0.3))
-    return figure, [figure.add_subplot(rows, columns, place, title=name) for place, name in enumerate(names, 1)]
+    return figure, [figure.add_subplot(rows, columns, index, title=name) for index, name in enumerate(names, 1)]
 
 
 def _over_steps(axes: Axes) -> None:
@@ -92,7 +92,7 @@ def curve_panels(panels: Mapping[str, Mapping[str, Curve]]) -> Figure:
 
 @_image
 def task_curves(curves: Mapping[str, Curve], tasks: Sequence[str], *, stacked: bool = False) -> Figure:
-    """A task's colour follows its place in `tasks`."""
+    """A task's colour follows its index in `tasks`."""
     figure = Figure((_WIDTH, max(2.4, 0.19 * len(curves))))
     axes = figure.add_subplot()
     steps = sorted({step for curve in curves.values() for step in curve})

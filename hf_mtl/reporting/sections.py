@@ -50,13 +50,13 @@ def run_sections(state: Saved, results: Saved, settings: Saved, manifest: Saved)
         task: {"training": log.curves["loss"].get(task, {}), "validation": evaluated.get(task, {}).get("loss", {})}
         for task in log.tasks
     } or {"loss": {"training": log.plain["loss"], "validation": log.plain["eval_loss"]}}
-    panels = {task: {kind: curve for kind, curve in own.items() if curve} for task, own in panels.items()}
+    panels = {task: {kind: curve for kind, curve in curves.items() if curve} for task, curves in panels.items()}
     yield Section("Losses", [figures.curve_panels(panels)])
     metrics = {
-        task: {metric: curve for metric, curve in own.items() if metric != "loss" and len(curve) > 1}
-        for task, own in evaluated.items()
+        task: {metric: curve for metric, curve in curves.items() if metric != "loss" and len(curve) > 1}
+        for task, curves in evaluated.items()
     }
-    if metrics := {task: own for task, own in metrics.items() if own}:
+    if metrics := {task: curves for task, curves in metrics.items() if curves}:
         yield Section("Validation scores", [figures.curve_panels(metrics)])
     if len(log.curves["share"]) > 1:
         shares = figures.task_curves(log.curves["share"], log.tasks, stacked=True)
@@ -72,7 +72,7 @@ def run_sections(state: Saved, results: Saved, settings: Saved, manifest: Saved)
 def _setting(value: Any) -> str:
     """As a recipe would have it."""
     if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{key}: {_setting(own)}" for key, own in value.items()) + "}"
+        return "{" + ", ".join(f"{key}: {_setting(item)}" for key, item in value.items()) + "}"
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
@@ -144,7 +144,9 @@ def audit_sections(name: str, summary: Saved, suspects: Mapping[str, Sequence[An
     estimate = "This kind of task has no noise rate" if rate is None else f"About {rate:.1%} of the labels are wrong"
     blocks: list[str | Table] = [f"{counts}. {estimate}."]
     if confusions := summary["confusions"]:
-        rows = [[own["given"] or "(absent)", own["suggested"] or "(absent)", f"{own['count']:,}"] for own in confusions]
+        rows = [
+            [pair["given"] or "(absent)", pair["suggested"] or "(absent)", f"{pair['count']:,}"] for pair in confusions
+        ]
         blocks.append(Table(["given", "suggested", "estimated count"], rows))
     yield Section(f"Label confusions: {name}", blocks)
     if suspects:

@@ -40,10 +40,10 @@ def comparison_summary(comparison: Mapping[str, Any]) -> list[str | Table]:
     ]
     efforts = [
         [
-            *(variant, number(own["validation_score"]), str(own["models"]), f"{own['training_rows']:,}"),
-            *(f"{own['steps']:,}", f"{own['seconds']:,.1f}"),
+            *(variant, number(result["validation_score"]), str(result["models"]), f"{result['training_rows']:,}"),
+            *(f"{result['steps']:,}", f"{result['seconds']:,.1f}"),
         ]
-        for variant, own in comparison["variants"].items()
+        for variant, result in comparison["variants"].items()
     ]
     return [
         Table(["task", "variant", "metric", "mean", f"against {baseline}", "verdict"], verdicts),
@@ -60,10 +60,10 @@ def comparison_summary(comparison: Mapping[str, Any]) -> list[str | Table]:
 
 def grouping_summary(grouping: Mapping[str, Any]) -> list[str | Table]:
     measure = "loss" if grouping["measure"] == "loss" else "negated score"
-    models = {model["name"]: (str(place), model) for place, model in enumerate(grouping["models"], 1)}
+    models = {model["name"]: (str(index), model) for index, model in enumerate(grouping["models"], 1)}
     listing = [
-        [place, name, f"{model['cost']:g}", ", ".join(model["serves"]), model["recipe"] or "-"]
-        for name, (place, model) in models.items()
+        [index, name, f"{model['cost']:g}", ", ".join(model["serves"]), model["recipe"] or "-"]
+        for name, (index, model) in models.items()
     ]
     splits = ("validation", "test")
     serving = [

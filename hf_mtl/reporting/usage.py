@@ -23,7 +23,7 @@ _ANSWERS = {
 }
 
 
-def whole_snippet(tasks: Sequence[Task]) -> str:
+def multitask_snippet(tasks: Sequence[Task]) -> str:
     custom = dict.fromkeys(f"{type(task.spec).__name__}()" for task in tasks if task.spec.name not in KINDS)
     kinds = f", kinds=[{', '.join(custom)}]" if custom else ""
     lines = ["import hf_mtl", "", f'pipe = hf_mtl.pipeline("."{kinds})' + "  # import your kinds first" * bool(custom)]

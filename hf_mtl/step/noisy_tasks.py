@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..batching.relabelling import Joined
+from ..batching.relabelling import ConcatenatedRows
 from ..batching.rows import Rows, RowSource, starts
 from ..batching.sources import DataSource
 from ..config import MultiTaskConfig
@@ -58,7 +58,7 @@ def noisy_tasks(
             if method.needs_classes and not labels.classes:
                 raise task.error(f"{method.name!r} needs one class for each label. Use 'auto' or 'masking'.")
             task_finish = (Finish() if method.finishes else None) if automatic else finish
-            rows = Joined(source.rows, trusted[task.name])
+            rows = ConcatenatedRows(source.rows, trusted[task.name])
             found.append(NoisyTask(task, number, rows, labels, method, task_finish, automatic))
     return found
 

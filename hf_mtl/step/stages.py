@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..batching.loader import BatchLayout, Loader, MultiTaskLoader, split_batch
-from ..batching.relabelling import Relabelled
+from ..batching.relabelling import RelabelledRows
 from ..batching.sources import DataSource
 from ..batching.streams import TaskStream
 from ..gradients.shards import full_tensor, sharded_like
@@ -135,7 +135,7 @@ class StageScheduler:
         labels = noisy.labels
         targets = labels.checked() if data.targets is None else data.targets
         trusted = soft(labels.trusted, targets.shape[1]) if targets.ndim > labels.trusted.ndim else labels.trusted
-        rows = Relabelled(noisy.rows, noisy.task, labels.unit_counts, torch.cat([targets, trusted]))
+        rows = RelabelledRows(noisy.rows, noisy.task, labels.unit_counts, torch.cat([targets, trusted]))
         shuffle = self._loader.shuffle or len(self.stages) > 1
         stream = TaskStream(data.rows, (self._loader.seed, noisy.source), shuffle=shuffle)
         stream.cursor = len(data.rows) * self.stage.steps.start  # another order in each stage

@@ -39,7 +39,7 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         if lock.lock_counter == 1:
             with writing(folder):
-                _settle(folder)
+                _commit_or_roll_back(folder)
             shutil.rmtree(folder / STAGING, ignore_errors=True)
         yield
     finally:
@@ -64,7 +64,7 @@ def staging(folder: Path) -> Iterator[Path]:
             (staged := folder / STAGING / "new").mkdir(parents=True)
             yield staged
         finally:
-            _settle(folder)
+            _commit_or_roll_back(folder)
 
 
 def switch(folder: Path, removed: Collection[str] = ()) -> None:
@@ -107,7 +107,7 @@ def files_in(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
 
-def _settle(folder: Path) -> None:
+def _commit_or_roll_back(folder: Path) -> None:
     """Put the new files in their places if the switch was made, and otherwise the old ones."""
     old, new, current = (folder / STAGING / name for name in ("old", "new", "current"))
     if old.is_dir() and new.is_dir():

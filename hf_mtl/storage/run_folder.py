@@ -27,14 +27,14 @@ def earlier_run(folder: Path) -> bool:
     return bool(checkpoints(folder) or weights(folder) or ours.keys() & {MANIFEST, *RESULTS})
 
 
-def taken(folder: Path) -> UserError:
+def already_holds_run(folder: Path) -> UserError:
     return UserError(
         f"{folder} already holds a run. Choose another output_dir, continue the run with resume_from_checkpoint, or "
         "replace it with MultiTaskConfig's overwrite_output_dir."
     )
 
 
-class Settings(Protocol):
+class OutputArguments(Protocol):
     output_dir: str
     overwrite_output_dir: bool
     should_save: bool  # whether this rank writes
@@ -50,7 +50,7 @@ class RunFolder:
         shared: The user's script may save a tokenizer or a model here itself, as stock scripts do.
     """
 
-    def __init__(self, args: Settings, gather: Callable[[Any], list[Any]], source: str, *, shared: bool) -> None:
+    def __init__(self, args: OutputArguments, gather: Callable[[Any], list[Any]], source: str, *, shared: bool) -> None:
         self.path = Path(args.output_dir)
         self._args, self._gather, self._shared = args, gather, shared
         self._is_source = bool(source) and Path(source).resolve() == self.path.resolve()
@@ -71,7 +71,7 @@ class RunFolder:
     def held(self, folder: Path | None = None) -> Iterator[None]:
         """Keep other runs out of `output_dir`, or out of a trial's folder within it."""
         with ExitStack() as stack:
-            self._decide(lambda: stack.enter_context(locked(folder or self.path)))
+            self._check_on_saving_ranks(lambda: stack.enter_context(locked(folder or self.path)))
             yield
 
     def to_resume(self, named: Path | None) -> Path:
@@ -99,7 +99,7 @@ class RunFolder:
             self._earlier_weights = self._weights_now()
             self._replacing = not resumes or bool(self._earlier_weights)
 
-        self._decide(take)
+        self._check_on_saving_ranks(take)
         if self._trained:
             self._metrics, self._results = {}, {}
         self._trained = True
@@ -113,12 +113,12 @@ class RunFolder:
                 self._claim(allowed=self._claimed or self._is_source)
 
         if not self._trained:
-            self._decide(take)
+            self._check_on_saving_ranks(take)
 
     def refuse_foreign_results(self) -> None:
-        self._decide(lambda: model_files.refuse_foreign(self.path, RESULTS))
+        self._check_on_saving_ranks(lambda: model_files.refuse_foreign(self.path, RESULTS))
 
-    def _decide(self, check: Callable[[], Any]) -> None:
+    def _check_on_saving_ranks(self, check: Callable[[], Any]) -> None:
         problem = None
         try:
             if self._args.should_save:
@@ -134,7 +134,7 @@ class RunFolder:
         elif not weights(self.path):
             model_files.refuse_foreign(self.path, NETWORK)
         if not (allowed or self._args.overwrite_output_dir) and earlier_run(self.path):
-            raise taken(self.path)
+            raise already_holds_run(self.path)
         if not self._claimed or self._args.overwrite_output_dir:
             self._expected = self._checksums()
         self._claimed = True

@@ -5,7 +5,7 @@ from .cells import words
 from .columns import input_columns, label_cells, label_column
 from .infer.resolve import describe, infer_task, resolve_labels, resolve_task
 from .kinds import KINDS
-from .scoring import headline, load_metrics, score
+from .scoring import load_metrics, main_score, score
 
 __all__ = [
     "BLANK",
@@ -15,12 +15,12 @@ __all__ = [
     "TaskKind",
     "check_names",
     "describe",
-    "headline",
     "infer_task",
     "input_columns",
     "label_cells",
     "label_column",
     "load_metrics",
+    "main_score",
     "resolve_labels",
     "resolve_task",
     "score",

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import numpy as np
+import torch
 from pydantic import Field, TypeAdapter, ValidationError
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from .. import compat
 from ..errors import UserError, unknown
 from ..limits import MAX_TASKS, TOO_MANY_TASKS
 from .cells import label_name
-lazy from .scan import LabelColumn
+from .scan import LabelColumn
 
 BLANK = -100  # the class index of a unit without a label
 ABSENT = -1e4  # the logit of a choice or token that a row does not have
@@ -266,6 +267,11 @@ class BadCell(ValueError):
     def __init__(self, index: int, problem: str) -> None:
         super().__init__(problem)
         self.index = index
+
+
+def entropy(counts: Tensor) -> Tensor:
+    """The mean cross-entropy of predicting each class by its share of `counts`."""
+    return torch.special.entr(counts / counts.sum()).sum()
 
 
 def _is_plain(value: Any) -> bool:

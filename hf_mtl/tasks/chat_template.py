@@ -49,18 +49,18 @@ type Tools = list[dict[str, Any]] | None
 type Span = tuple[int, int]
 
 
-class ChatRefused(ValueError):
+class ChatTemplateError(ValueError):
     """The template cannot write a chat, or its replies cannot be told from the rest."""
 
 
-class Written(NamedTuple):
+class RenderedChat(NamedTuple):
     text: str
     replies: list[Span]  # those to learn, each with its end-of-turn token
     is_whole: bool  # false if the template left out a message, a call or the tools
 
 
 class ChatTemplate:
-    """A tokenizer may have another template for chats `with_tools`. Raises `ChatRefused`."""
+    """A tokenizer may have another template for chats `with_tools`. Raises `ChatTemplateError`."""
 
     def __init__(self, tokenizer: Any, *, with_tools: bool = False) -> None:
         self._tokenizer, tools = tokenizer, _TOOLS if with_tools else None
@@ -69,7 +69,9 @@ class ChatTemplate:
         last = self.write([_USER, _ASSISTANT], tools)
         earlier = self.write([_USER, _ASSISTANT, _USER], tools, prompt=True)
         if _QUESTION not in prompt or _REPLY not in last or _REPLY not in earlier:
-            raise ChatRefused("the model's chat template does not write a message's text; give the tokenizer another")
+            raise ChatTemplateError(
+                "the model's chat template does not write a message's text; give the tokenizer another"
+            )
         thinking = self.write([_USER, _ASSISTANT | {"reasoning_content": _THOUGHT}], tools)
         self._writes_tools = not with_tools or prompt != self._attempt([_USER], None, prompt=True)
 
@@ -114,7 +116,7 @@ class ChatTemplate:
         try:
             return self._tokenizer.apply_chat_template(chat, tools=tools, tokenize=False, add_generation_prompt=prompt)
         except Exception as error:  # a template is foreign code, and may raise anything
-            raise ChatRefused(
+            raise ChatTemplateError(
                 f"the model's chat template refuses this chat ({error}); change the chat, or the template"
             ) from None
 
@@ -123,7 +125,7 @@ class ChatTemplate:
         return bool(_TAG.search(self._opening)) and text.rstrip().endswith(self._opening.strip())
 
     def _attempt(self, chat: list[Message], tools: Tools, *, prompt: bool = False) -> str:
-        with suppress(ChatRefused):
+        with suppress(ChatTemplateError):
             return self.write(chat, tools, prompt=prompt)
         return ""
 
@@ -141,7 +143,7 @@ class ChatTemplate:
 
     # Training
 
-    def find_replies(self, chat: list[Message], tools: Tools) -> Written:
+    def find_replies(self, chat: list[Message], tools: Tools) -> RenderedChat:
         text = self.write(chat, tools)
         for stand_ins in (False, True):
             marked = [_marked(message, turn, stand_ins=stand_ins) for turn, message in enumerate(chat)]
@@ -149,7 +151,7 @@ class ChatTemplate:
             if places is not None and (words := _others_words(chat, places, stand_ins=stand_ins)) is not None:
                 break
         else:
-            raise ChatRefused(
+            raise ChatTemplateError(
                 "the replies cannot be found in what the model's chat template makes of this chat; remove the row, "
                 "or give the tokenizer another template"
             )
@@ -158,7 +160,7 @@ class ChatTemplate:
         replies = self._replies(text, chat, words, {} if stand_ins else places)
         expected = _MARKER.findall(json.dumps(marked, ensure_ascii=False))
         is_whole = self._writes_tools and all(marker in places for marker in expected)
-        return Written(text, [span for turn, span in replies.items() if is_learned(chat[turn])], is_whole)
+        return RenderedChat(text, [span for turn, span in replies.items() if is_learned(chat[turn])], is_whole)
 
     def _replies(
         self, text: str, chat: list[Message], words: dict[int, list[Span]], places: dict[str, list[Span]]

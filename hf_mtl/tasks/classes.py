@@ -33,8 +33,8 @@ def learn_classes(task: Task, column: LabelColumn) -> tuple[Task, np.ndarray]:
 
     index = LabelIndex(task)
     totals = np.zeros(index.classes)
-    if strange := [label_name(label) for label in counts if index.is_unknown(label)]:
-        raise _doubt(task, column, strange, "is not in `labels`. Correct the row or add the label.")
+    if unlisted := [label_name(label) for label in counts if index.is_unknown(label)]:
+        raise _label_error(task, column, unlisted, "is not in `labels`. Correct the row or add the label.")
     for label, count in counts.items():
         if index[label] != BLANK:
             totals[index[label]] += count
@@ -48,7 +48,7 @@ def learn_classes(task: Task, column: LabelColumn) -> tuple[Task, np.ndarray]:
     return task, totals
 
 
-def _doubt(task: Task, column: LabelColumn, names: list[str], problem: str) -> UserError:
+def _label_error(task: Task, column: LabelColumn, names: list[str], problem: str) -> UserError:
     keys = set(map(label_key, names))
     place = column.find(lambda cell: not keys.isdisjoint(map(label_key, task.spec.cell_labels(task, cell))))
     return task.error(f"{place}: {', '.join(map(repr, names[:10])):.300} {problem}")
@@ -85,10 +85,10 @@ def _class_names(task: Task, column: LabelColumn, counts: Counter[Any]) -> list[
     names = {key: max(sorted(written), key=written.__getitem__) for key, written in spellings.items()}
     if doubtful := placeholders(names.values(), per_word=task.spec.per_word):
         remedy = 'may mean "no label". Leave such cells blank, or list all the classes in the task\'s `labels`.'
-        raise _doubt(task, column, doubtful, remedy)
+        raise _label_error(task, column, doubtful, remedy)
     if doubtful := notes({names[key]: written.total() for key, written in spellings.items()}):
         remedy = "may be a note, not a class. Correct it, or list all the classes in the task's `labels`."
-        raise _doubt(task, column, doubtful, remedy)
+        raise _label_error(task, column, doubtful, remedy)
     if "-1" in names and not _minus_one_is_a_class(task, column, set(names) - {"-1"}):
         del names["-1"]
     if task.text == TOKEN_IDS and names and all(key.isdecimal() and int(key) < MAX_CLASSES for key in names):
@@ -105,7 +105,7 @@ def _minus_one_is_a_class(task: Task, column: LabelColumn, others: set[str]) -> 
     if values and len(values) == len(others):  # a scale, or SNLI's "no label"
         listing = ", ".join([f"{value:g}" for value in sorted(values)[:10]] + ["…"] * (len(values) > 10))
         remedy = f"Set `labels: [-1, {listing}]` if it is a class, or `labels: [{listing}]` to leave these rows out."
-        raise _doubt(task, column, ["-1"], f'may be a class or mean "no label". {remedy}')
+        raise _label_error(task, column, ["-1"], f'may be a class or mean "no label". {remedy}')
     return False
 
 

@@ -43,7 +43,7 @@ def input_columns(task: Task, column_names: Sequence[str]) -> list[str]:
     return [require_column(task, key, column_names) for key in ("text", "text_pair", "question") if getattr(task, key)]
 
 
-def reading(task: Task, column_names: Sequence[str]) -> Task | None:
+def with_input_columns(task: Task, column_names: Sequence[str]) -> Task | None:
     """The task as it reads a table that is to be answered, or None if the table lacks its input.
 
     It reads the columns that it was trained on, or else `text` and `text_pair`.

@@ -17,22 +17,22 @@ _LOWER_IS_BETTER = re.compile(r"(^|_)(r?msl?e|mae|s?mape|mase|[wct]er|loss|error
 
 
 def score(task: Task, predictions: Sequence[Any], cells: Sequence[Any]) -> dict[str, float]:
-    """The task's metrics over the labelled rows, its headline metric first. Empty if no row is labelled."""
-    own = task.spec.metrics(task, predictions, cells)
-    if not own:
+    """The task's metrics over the labelled rows, its main metric first. Empty if no row is labelled."""
+    built_in = task.spec.metrics(task, predictions, cells)
+    if not built_in:
         return {}
     scores: dict[str, float] = {}
     for metric, options in requested_metrics(task):
         if metric in task.spec.metric_names and not _module_options(options):
-            scores.update({metric: own[metric]} if metric in own else {})  # a perplexity needs no predictions
+            scores.update({metric: built_in[metric]} if metric in built_in else {})  # a perplexity needs no predictions
             continue
         for name, value in _compute(task, metric, options, predictions, cells).items():
             # One metric may be asked for twice, with different options.
             scores["_".join([name, *map(str, options.values())]) if name in scores else name] = value
-    return scores | {name: value for name, value in own.items() if name not in scores}
+    return scores | {name: value for name, value in built_in.items() if name not in scores}
 
 
-def headline(task: Task, scores: Mapping[str, float]) -> float:
+def main_score(task: Task, scores: Mapping[str, float]) -> float:
     """The first of `scores`, made higher-is-better: an error negated, a perplexity inverted. NaN without any."""
     name, value = next(iter(scores.items()), ("", math.nan))
     if name == "perplexity":
@@ -50,10 +50,10 @@ def load_metrics(task: Task) -> None:
         try:
             scores = _compute(replace(task, label_format="names"), metric, options, rows, rows)
         except Exception as error:  # a metric is foreign code, and may raise anything
-            own = f", or choose from: {', '.join(task.spec.metric_names)}" if task.spec.metric_names else ""
+            choices = f", or choose from: {', '.join(task.spec.metric_names)}" if task.spec.metric_names else ""
             raise task.error(
                 f"the metric {_name(metric)!r} cannot be used ({str(error).strip():.300}). Check its name and options, "
-                f"or give the path of a local `evaluate` script{own}."
+                f"or give the path of a local `evaluate` script{choices}."
             ) from error
         if not scores:
             raise task.error(f"the metric {_name(metric)!r} gives no single number. Set an option such as `average`.")

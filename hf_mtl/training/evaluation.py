@@ -15,7 +15,7 @@ from ..gradients.process_group import ProcessGroup
 from ..modeling.model import MultiTaskModel
 from ..modeling.scoring import require_labels, task_scores, unit_counts
 from ..step.model_outputs import gathered_logits
-from ..tasks import BLANK, Task, headline, label_column
+from ..tasks import BLANK, Task, label_column, main_score
 from .task_data import sharing_input
 from .tokens import Tokenizer
 
@@ -80,7 +80,7 @@ class EvaluationSet:
         scores = {f"{task.name}_{name}": value for task, found in by_task for name, value in found.items()}
         if primary := [(task, found) for task, found in by_task if task.primary]:
             scores["loss"] = float(np.mean([found["loss"] for _, found in primary]))
-            scores["score"] = float(np.mean([headline(task, found) for task, found in primary]))
+            scores["score"] = float(np.mean([main_score(task, found) for task, found in primary]))
         return scores
 
     def arrays(self, task: Task, logits: Tensor, preprocess: Callable[..., Any] | None = None) -> EvalPrediction:

@@ -12,7 +12,7 @@ from ..config import MultiTaskConfig
 from ..errors import UserError
 from ..gradients.process_group import ProcessGroup
 from ..modeling.model import MultiTaskModel
-from ..reporting.card import Record, write_stock_card, write_whole_card
+from ..reporting.card import Record, write_multitask_card, write_stock_card
 from ..reporting.logs import by_task
 from ..step.noisy_tasks import NoisyTask
 from ..step.resolving import Methods
@@ -127,7 +127,7 @@ class Publisher:
         if not self._args.should_save or not folder.is_dir():
             return
         if self._model is not None:
-            write_whole_card(folder, self.record, self._model.tasks)
+            write_multitask_card(folder, self.record, self._model.tasks)
         elif self._tasks and self._tasks[0].kind:  # a stock script has its one task once it has training data
             write_stock_card(folder, self.record, self._tasks[0])
 

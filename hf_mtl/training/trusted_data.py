@@ -8,7 +8,7 @@ import numpy as np
 from torch.utils.data import Subset
 
 from ..checks import check_data, enforce
-from ..checks.scan import Inputs, Labels
+from ..checks.scan import InputScan, LabelScan
 from ..config import MultiTaskConfig
 from ..data.row_numbers import row_names, select_rows
 from ..errors import UserError
@@ -67,10 +67,10 @@ class TrustedData:
         return train, trusted
 
     def _keys(self, task: Task, dataset: Any) -> np.ndarray:
-        return Inputs(dataset, input_columns(task, dataset.column_names)).keys
+        return InputScan(dataset, input_columns(task, dataset.column_names)).keys
 
     def _labelled(self, task: Task, dataset: Any) -> np.ndarray:
-        return Labels(task, dataset).labelled
+        return LabelScan(task, dataset).labelled
 
     def _select(self, dataset: Any, rows: np.ndarray) -> Any:
         return select_rows(dataset, rows)

@@ -23,13 +23,13 @@ def test_evidence_equals_stock_losses_and_token_gradients(tmp_path):
         return torch.nn.functional.cross_entropy(stock(**batch).logits[0], batch["labels"][0], reduction="none")
 
     def gradient(loss):
-        return torch.cat([own.flatten() for own in torch.autograd.grad(loss, stock.parameters(), retain_graph=True)])
+        return torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, stock.parameters(), retain_graph=True)])
 
     direction = gradient(torch.cat(list(map(losses, trusted))).mean())
     for row in (0, 9):
-        own = losses(rows[row])
-        opposed = np.mean([(gradient(loss) @ direction).item() <= 0 for loss in own])
-        assert found.evidence["loss"][row] == pytest.approx(own.mean().item(), rel=1e-4)
+        row_losses = losses(rows[row])
+        opposed = np.mean([(gradient(loss) @ direction).item() <= 0 for loss in row_losses])
+        assert found.evidence["loss"][row] == pytest.approx(row_losses.mean().item(), rel=1e-4)
         assert found.rows.sort("row")[row]["opposed"] == pytest.approx(opposed, abs=1e-6)
     assert (found.rows[-1]["row"], found.rows[-1]["suspicion"]) == (3, None)
 

@@ -110,4 +110,6 @@ def test_the_command_reads_a_saved_run(tmp_path, capsys):
     assert main(["similarity", *map(str, [tmp_path / "a.csv", tmp_path / "b.csv", *flags])]) == 0
     printed, samples = json.loads(capsys.readouterr().out), covariance.sample_features(tmp_path / "run", data, rows=20)
     assert printed["weights"] == approx(covariance.task_weights(samples, 2))
-    assert printed["similarity"]["a"]["b"] == approx(covariance_similarity(*(own.features for own in samples.values())))
+    assert printed["similarity"]["a"]["b"] == approx(
+        covariance_similarity(*(sample.features for sample in samples.values()))
+    )

@@ -5,7 +5,7 @@ import pytest
 import hf_mtl
 from hf_mtl import UserError, recipe
 from hf_mtl.analysis.networks import Network
-from hf_mtl.analysis.recipes import only
+from hf_mtl.analysis.recipes import with_tasks
 from hf_mtl.recipe import Recipe
 from tests import projects, toys
 
@@ -19,7 +19,7 @@ def test_reproduces_taskonomy(shared, tmp_path, setting, method, key):
         found = hf_mtl.group(losses=path, budget=expected["budget"], method=method, output_dir=tmp_path)
         names = {model["name"] for model in found["models"]}
         assert found["selection_total"] == pytest.approx(expected["selection_total"], abs=1e-6)
-        [answer] = (own for own in [expected, *expected["tied_alternatives"]] if set(own["networks"]) == names)
+        [answer] = (choice for choice in [expected, *expected["tied_alternatives"]] if set(choice["networks"]) == names)
         # The authors take each task's best among the chosen networks again on test.
         again = sum(min(model["test"].get(task, 9) for model in found["models"]) for task in reference["tasks"])
         assert again == pytest.approx(answer["test_total"], abs=1e-6)
@@ -81,7 +81,7 @@ def test_a_group_keeps_its_own_part_of_a_list_by_task(three_tasks, tmp_path):
 
 def test_a_task_alone_needs_no_preference(three_tasks):
     recipe = Recipe.load(three_tasks).override(gradient_method={"name": "torchjd:UPGrad", "pref_vector": [1, 0, 0]})
-    assert only(recipe, ["tags"]).settings["gradient_method"] == "sum"
+    assert with_tasks(recipe, ["tags"]).settings["gradient_method"] == "sum"
 
 
 def test_groups_overlap_and_an_edited_recipe_is_kept(three_tasks, tmp_path):

@@ -14,7 +14,7 @@ def test_equals_the_paired_t_test():
 @pytest.mark.parametrize("seeds", [1, 2, 3])
 def test_equal_models_are_seldom_told_apart_even_on_twenty_rows(seeds):
     accuracies = np.random.default_rng(0).binomial(20, 0.9, (2, 500, seeds)) / 20
-    verdicts = [verdict(estimate(own, 1 / 20), higher_is_better=True) for own in accuracies[0] - accuracies[1]]
+    verdicts = [verdict(estimate(gain, 1 / 20), higher_is_better=True) for gain in accuracies[0] - accuracies[1]]
     assert verdicts.count("no clear difference") >= 475
 
 

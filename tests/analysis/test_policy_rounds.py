@@ -16,8 +16,8 @@ def test_each_round_follows_the_fit_to_the_one_before(tmp_path, tiny_bert):
         model_name_or_path=tiny_bert, output_dir=str(tmp_path / "out"), num_train_epochs=2, validation_share=0
     )
     rounds = improve_policy(recipe.override(use_cpu=True, save_strategy="no"))
-    assert [own.folder.name for own in rounds] == ["round-0", "round-1", "round-2"]
-    assert [len(read_draws(own.folder)) for own in rounds] == [18] * 3
+    assert [result.folder.name for result in rounds] == ["round-0", "round-1", "round-2"]
+    assert [len(read_draws(result.folder)) for result in rounds] == [18] * 3
     assert rounds[0].probabilities == {"small": 0.5, "large": 0.5} != rounds[1].probabilities
     sampler = task_sampler({"name": "counterfactual", "run": rounds[1].folder})
     arms = [Arm(name, True, 1, 1, 0) for name in ("small", "large")]

@@ -6,7 +6,7 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 from hf_mtl import MultiTaskModel, Task
-from hf_mtl.reporting.card import Record, write_whole_card
+from hf_mtl.reporting.card import Record, write_multitask_card
 from tests import toys
 from tests.hub import cards
 
@@ -70,12 +70,12 @@ def test_scores_are_those_of_the_saved_weights(tmp_path, best):
 
 def test_a_written_or_edited_readme_stays(tmp_path):
     tasks = [Task("mood", kind="classification", text="text", labels=["a", "b"])]
-    write_whole_card(tmp_path, Record(), tasks)
-    write_whole_card(tmp_path, Record(name="Second"), tasks)
+    write_multitask_card(tmp_path, Record(), tasks)
+    write_multitask_card(tmp_path, Record(name="Second"), tasks)
     assert "# Second" in read(tmp_path)
     for mine in (read(tmp_path).replace("Second", "Edited"), read(tmp_path) + "More.", "My notes", ""):
         (tmp_path / "README.md").write_text(mine, encoding="utf-8")
-        write_whole_card(tmp_path, Record(), tasks)
+        write_multitask_card(tmp_path, Record(), tasks)
         assert read(tmp_path) == mine
 
 
@@ -84,7 +84,7 @@ def test_names_stay_text(tmp_path):
     labels = ["<script>x</script>", "[a](http://b.c)", "![i](u)", "a|b", "```", "__x__", "&amp;", "\\", "a\n# b"]
     labels += {"".join(rng.choices(string.punctuation + "ab__", k=6)) for _ in range(150)}
     tasks = [Task(name, kind="classification", text="<b>", labels=labels) for name in ("no", "_x_", "1_0")]
-    write_whole_card(tmp_path, Record(scores={task.name: {"test": {"f1": 1e-05}} for task in tasks}), tasks)
+    write_multitask_card(tmp_path, Record(scores={task.name: {"test": {"f1": 1e-05}} for task in tasks}), tasks)
     assert cards.scores(read(tmp_path)) == {(task.name, "test", "f1"): 1e-05 for task in tasks}
     tokens = (
         MarkdownIt().enable(["table", "strikethrough"]).parse(ModelCard(read(tmp_path)).text.partition("## Tasks")[2])

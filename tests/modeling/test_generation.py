@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokeni
 
 import hf_mtl
 from hf_mtl import MultiTaskTrainer, Task
-from hf_mtl.reporting.usage import stock_snippet, whole_snippet
+from hf_mtl.reporting.usage import multitask_snippet, stock_snippet
 from tests import chats, toys
 
 ECHO = [{"messages": chat} for chat in chats.ECHO]
@@ -67,7 +67,7 @@ def test_generation_is_greedy_whatever_the_base_model_asks_for(tmp_path, monkeyp
     assert trainer.evaluate(chats.INSTRUCTIONS)["eval_chat_chrf"] == 1
     assert exported_reply(trainer.model, tmp_path / "export", "Name a bird") == "<think></think>\nWren<|im_end|>"
     for folder, snippet in (
-        ("run", whole_snippet(trainer.tasks)),
+        ("run", multitask_snippet(trainer.tasks)),
         ("export/chat", stock_snippet(trainer.tasks[0], adapter=False, tokenizer=True)),
     ):
         monkeypatch.chdir(tmp_path / folder)

@@ -90,5 +90,5 @@ def test_the_two_parts_keep_their_class_names_and_are_told_apart(tmp_path, sourc
 def test_rows_that_repeat_trusted_ones_stay_in_training(checked):
     rows = Dataset.from_dict({"text": [f"row {row}" for row in range(60)], "label": ["a", "b"] * 30})
     _, held = hold_out([resolve_task(Task("t"), rows)], {"t": rows}, ["t"], 0.2, 0, {"t": rows.take(checked)})
-    numbers = [int(text.split()[1]) for own in held.values() for text in own["text"]]
+    numbers = [int(text.split()[1]) for table in held.values() for text in table["text"]]
     assert len(numbers) == (12 if checked == 30 else 0) and all(number >= checked for number in numbers)

@@ -11,7 +11,7 @@ from sklearn import metrics as sklearn
 from sklearn.preprocessing import MultiLabelBinarizer
 
 from hf_mtl.errors import UserError
-from hf_mtl.tasks import Task, headline, load_metrics, score
+from hf_mtl.tasks import Task, load_metrics, main_score, score
 
 seeds = pytest.mark.parametrize("seed", range(8))
 
@@ -36,6 +36,17 @@ def test_classification_matches_scikit_learn(seed):
     assert list(scores) == ["accuracy", "macro_f1"]
     assert scores["accuracy"] == pytest.approx(sklearn.accuracy_score(true, predicted))
     assert scores["macro_f1"] == pytest.approx(sklearn.f1_score(true, predicted, average="macro"))
+
+
+def test_macro_f1_averages_the_classes_that_are_predicted_or_true():
+    task = Task("t", "classification", labels=list("abcd"))
+    # a: 2·2 / (3 + 2). b: 2·1 / (1 + 2). c is only predicted, x only true, and d neither.
+    scores = score(task, list("aaabc"), list("aabbx"))
+    assert scores == pytest.approx({"accuracy": 3 / 5, "macro_f1": (4 / 5 + 2 / 3 + 0 + 0) / 4})
+
+
+def test_numbers_as_target_texts_are_scored_as_written():
+    assert score(Task("t", "seq2seq"), ["12", "345"], [12, 345])["chrf"] == 1
 
 
 @seeds
@@ -83,12 +94,12 @@ def test_no_labelled_row_gives_no_scores():
     assert score(Task("t", "regression"), [1.0], [None]) == {}
 
 
-def test_named_own_metric_leads():
+def test_named_built_in_metric_leads():
     task = Task("t", "classification", labels=["a", "b"], metric="macro_f1")
     load_metrics(task)
     scores = score(task, ["a", "a"], ["a", "b"])
     assert list(scores) == ["macro_f1", "accuracy"]
-    assert headline(task, scores) == pytest.approx(1 / 3)
+    assert main_score(task, scores) == pytest.approx(1 / 3)
 
 
 def test_modules_with_options():
@@ -110,7 +121,7 @@ def test_modules_get_tags_in_the_form_that_they_declare():
     task = Task("t", "token_classification", labels=["O", "B-x"], metric=[by_entity, by_word])
     load_metrics(task)
     scores = score(task, [["O", "B-x", "B-x"]], [["O", "B-x", "O"]])
-    assert (headline(task, scores), scores["hits"]) == (pytest.approx(2 / 3), 2)
+    assert (main_score(task, scores), scores["hits"]) == (pytest.approx(2 / 3), 2)
 
 
 SCRIPT = """
@@ -136,10 +147,10 @@ def test_local_script_and_its_direction(tmp_path):
     task = Task("t", "regression", metric=str(script))
     load_metrics(task)
     scores = score(task, [1.0, 2.0], [2, 4])
-    assert headline(task, scores) == -1.5
-    assert headline(Task("t", metric={"name": str(script), "greater_is_better": True}), scores) == 1.5
+    assert main_score(task, scores) == -1.5
+    assert main_score(Task("t", metric={"name": str(script), "greater_is_better": True}), scores) == 1.5
 
 
 def test_heavy_libraries_stay_unloaded():
-    code = "import sys, hf_mtl.tasks; print({'evaluate', 'seqeval'} & set(sys.modules))"
+    code = "import sys, hf_mtl.tasks; print({'evaluate', 'sacrebleu', 'sklearn'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..base import BLANK, Task, TaskKind
+from ..base import BLANK, Task, TaskKind, entropy
 from ..classes import learn_classes, with_class_weights
 from ..scan import LabelColumn
 
@@ -47,7 +47,7 @@ class CategoricalKind(TaskKind):
 
     def prior_loss(self, task: Task, targets: Tensor) -> float:
         mass = self.class_masses(task, targets)
-        return float(torch.special.entr(mass / mass.sum()).sum()) if mass.any() else 0.0
+        return float(entropy(mass)) if mass.any() else 0.0
 
     def best_classes(self, task: Task, logits: Tensor) -> tuple[list[str], list[float]]:
         """Each unit's likeliest class and its probability."""

@@ -9,7 +9,7 @@ from typing import Any
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM
 
 from ..base import BadCell, Task
-from ..chat_template import PLAIN_CHAT_TEMPLATE, ChatRefused, ChatTemplate, Span, Written
+from ..chat_template import PLAIN_CHAT_TEMPLATE, ChatTemplate, ChatTemplateError, RenderedChat, Span
 from ..chats import Message, is_chat, last_reply, messages, tool_schemas
 from ..scan import LabelColumn
 from .language import LanguageKind
@@ -44,7 +44,7 @@ class CausalLM(LanguageKind):
     ) -> list[Example]:
         assert task.max_length is not None
         template = cache(lambda with_tools: chat_template(tokenizer, with_tools=with_tools))
-        chats: dict[int, Written] = {}
+        chats: dict[int, RenderedChat] = {}
         texts: dict[int, str] = {}
         for row, parts in enumerate(zip(*inputs, strict=True)):
             try:
@@ -53,7 +53,7 @@ class CausalLM(LanguageKind):
                     chats[row] = _written(template(bool(schemas)), chat, schemas, answering=cells is None)
                 else:
                     texts[row] = _joined(parts)
-            except ChatRefused as error:
+            except ChatTemplateError as error:
                 raise BadCell(row, str(error)) from None
         examples = _encode_texts(task, tokenizer, texts, cells) if texts else {}
         if chats:
@@ -114,11 +114,11 @@ def _chat(
     return chat if answer is None else chat + (reply or [{"role": "assistant", "content": text_of(answer)}])
 
 
-def _written(template: ChatTemplate, chat: list[Message], tools: Any, *, answering: bool) -> Written:
+def _written(template: ChatTemplate, chat: list[Message], tools: Any, *, answering: bool) -> RenderedChat:
     if not answering:
         return template.find_replies(chat, tools)
     asked = chat[:-1] if chat[-1]["role"] == "assistant" else chat
-    return Written(template.write(asked, tools, prompt=True) if asked else "", [], True)
+    return RenderedChat(template.write(asked, tools, prompt=True) if asked else "", [], True)
 
 
 def _overlap(tokens: list[Span], spans: list[Span]) -> list[bool]:

@@ -9,9 +9,9 @@ from transformers import AutoModelForSequenceClassification
 
 from ..base import BLANK, BadCell, Task
 from ..labels import LabelIndex, label_config
+from ..metrics import class_scores, compute
 from ..scan import LabelColumn, is_list_type
 from .categorical import CategoricalKind
-lazy from ..metrics import ClassScores, compute
 
 
 class Classification(CategoricalKind):
@@ -51,4 +51,4 @@ class Classification(CategoricalKind):
         return predicted, true
 
     def metrics(self, task: Task, predictions: Sequence[Any], cells: Sequence[Any]) -> dict[str, float]:
-        return compute(ClassScores, *self.metric_inputs(task, predictions, cells))
+        return compute(class_scores, *self.metric_inputs(task, predictions, cells))

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..base import BLANK, Task
+from ..base import BLANK, Task, entropy
+from ..metrics import compute, generation_scores
+from ..scoring import requested_metrics
 from .sequence import SequenceKind
-lazy from ..scoring import requested_metrics
-lazy from ..text_metrics import GenerationScores, compute
 
 
 class LanguageKind(SequenceKind):
@@ -34,8 +34,7 @@ class LanguageKind(SequenceKind):
         )
 
     def prior_loss(self, task: Task, targets: Tensor) -> float:
-        counts = targets[targets != BLANK].bincount()
-        return float(torch.special.entr(counts / counts.sum()).sum())
+        return float(entropy(targets[targets != BLANK].bincount()))
 
     def summarize(self, task: Task, logits: Tensor, targets: Tensor | None) -> Tensor:
         """[units, 2]: the loss and the target, or without targets the likeliest token's. Logits would not fit."""
@@ -51,4 +50,4 @@ class LanguageKind(SequenceKind):
         return any(metric != "perplexity" for metric, _ in requested_metrics(task))
 
     def metrics(self, task: Task, predictions: Sequence[Any], cells: Sequence[Any]) -> dict[str, float]:
-        return compute(GenerationScores, *self.metric_inputs(task, predictions, cells))
+        return compute(generation_scores, *self.metric_inputs(task, predictions, cells))

@@ -17,8 +17,8 @@ from ..base import BLANK, BadCell, Task, TaskKind
 from ..cells import as_collection, is_blank, label_key
 from ..classes import learn_classes, with_class_weights
 from ..labels import LabelIndex, label_config, require_flat
+from ..metrics import compute, multi_label_scores
 from ..scan import LabelColumn
-lazy from ..metrics import MultiLabelScores, compute
 
 _BITS = {0: False, 1: True, "0": False, "1": True}  # 0.0 and False are the same key as 0
 
@@ -148,4 +148,4 @@ class MultiLabel(TaskKind):
         return multi_hot(predicted), multi_hot(true)
 
     def metrics(self, task: Task, predictions: Sequence[Any], cells: Sequence[Any]) -> dict[str, float]:
-        return compute(MultiLabelScores, *self.metric_inputs(task, predictions, cells))
+        return compute(multi_label_scores, *self.metric_inputs(task, predictions, cells))

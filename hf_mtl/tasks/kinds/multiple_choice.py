@@ -13,14 +13,14 @@ from transformers import AutoModelForMultipleChoice
 
 from ..base import ABSENT, BLANK, BadCell, Task
 from ..cells import as_list, number
+from ..metrics import class_scores, compute
 from ..scan import LabelColumn
 from .categorical import CategoricalKind
 from .sequence import Example, SequenceKind, text_of
-lazy from ..metrics import ClassScores, compute
 
 
 class MultipleChoice(SequenceKind, CategoricalKind):
-    """`text_pair` holds a list of choices, and the label is the right one's place, from 0, or its letter."""
+    """`text_pair` holds a list of choices, and the label is the right one's index, from 0, or its letter."""
 
     name = "multiple_choice"
     reads = "sequences"
@@ -37,29 +37,29 @@ class MultipleChoice(SequenceKind, CategoricalKind):
             )
         if task.class_weights is not None:
             raise task.error("a choice's place is no class. Leave `class_weights` out.")
-        return replace(task, labels=task.labels or [str(place) for place in range(most)])
+        return replace(task, labels=task.labels or [str(index) for index in range(most)])
 
     def cell_labels(self, task: Task, cell: Any) -> list[Any]:
         with suppress(BadCell):  # `targets` reports it
-            if 0 <= (place := _place(cell, 0)) < len(task.labels or ()):
-                return [(task.labels or [])[place]]
+            if 0 <= (index := _choice_index(cell, 0)) < len(task.labels or ()):
+                return [(task.labels or [])[index]]
         return []
 
     def head_config(self, task: Task) -> dict[str, Any]:
         return {}
 
     def targets(self, task: Task, cells: Sequence[Any], units: Sequence[int]) -> np.ndarray:
-        return np.array([_place(cell, row) for row, cell in enumerate(cells)], dtype=np.int64)
+        return np.array([_choice_index(cell, row) for row, cell in enumerate(cells)], dtype=np.int64)
 
     def encode(self, task: Task, tokenizer: Any, inputs: list[list[Any]], cells: list[Any] | None) -> list[Example]:
         choices = [as_list(cell) or [] for cell in inputs[1]]
-        for row, own in enumerate(choices):
-            if not 0 < len(own) <= len(task.labels or ()):
-                raise BadCell(row, f"there are {len(own)} choices; give a list of up to {len(task.labels or ())}")
-            if cells is not None and _place(cells[row], row) >= len(own):
-                raise BadCell(row, f"the label is {cells[row]!r}, but the {len(own)} choices are counted from 0")
+        for row, offered in enumerate(choices):
+            if not 0 < len(offered) <= len(task.labels or ()):
+                raise BadCell(row, f"there are {len(offered)} choices; give a list of up to {len(task.labels or ())}")
+            if cells is not None and _choice_index(cells[row], row) >= len(offered):
+                raise BadCell(row, f"the label is {cells[row]!r}, but the {len(offered)} choices are counted from 0")
         prompts = [" ".join(map(text_of, parts)) for parts in zip(inputs[0], *inputs[2:], strict=True)]
-        firsts = [prompt for prompt, own in zip(prompts, choices, strict=True) for _ in own]
+        firsts = [prompt for prompt, offered in zip(prompts, choices, strict=True) for _ in offered]
         encoded = tokenizer(firsts, list(map(text_of, chain(*choices))), truncation=True, max_length=task.max_length)
         ids, types = encoded["input_ids"], encoded.get("token_type_ids", [])
         return [
@@ -76,8 +76,8 @@ class MultipleChoice(SequenceKind, CategoricalKind):
         return torch.lerp(losses, spread * self.unit_weights(task, targets), label_smoothing)
 
     def decode(self, task: Task, logits: Tensor, units: Sequence[int]) -> tuple[list[Any], list[Any]]:
-        probabilities, places = logits.softmax(-1).max(-1)
-        return places.tolist(), probabilities.tolist()
+        probabilities, indices = logits.softmax(-1).max(-1)
+        return indices.tolist(), probabilities.tolist()
 
     def metric_inputs(
         self, task: Task, predictions: Sequence[Any], cells: Sequence[Any], feature: Any = None
@@ -86,11 +86,11 @@ class MultipleChoice(SequenceKind, CategoricalKind):
         return predicted, self.targets(task, true, []).tolist()
 
     def metrics(self, task: Task, predictions: Sequence[Any], cells: Sequence[Any]) -> dict[str, float]:
-        scores = compute(ClassScores, *self.metric_inputs(task, predictions, cells))
+        scores = compute(class_scores, *self.metric_inputs(task, predictions, cells))
         return {name: value for name, value in scores.items() if name in self.metric_names}
 
 
-def _place(cell: Any, row: int) -> int:
+def _choice_index(cell: Any, row: int) -> int:
     if cell is None:
         return BLANK
     text = str(cell).strip().upper()

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AutoModelForQuestionAnswering
 
-from ..base import ABSENT, BLANK, BadCell, Task
+from ..base import ABSENT, BLANK, BadCell, Task, entropy
 from ..cells import as_nested
+from ..metrics import answer_scores, compute
 from .sequence import Example, SequenceKind, cut_if, text_of
-lazy from ..text_metrics import AnswerScores, compute
 
 _LONGEST_ANSWER = 30  # tokens
 
@@ -74,8 +74,7 @@ class QuestionAnswering(SequenceKind):
         return losses.mean(1)
 
     def prior_loss(self, task: Task, targets: Tensor) -> float:
-        counts = [ends.bincount() for ends in targets[targets[:, 0] != BLANK].T]
-        return float(sum(torch.special.entr(own / own.sum()).sum() for own in counts)) / 2
+        return float(sum(entropy(ends.bincount()) for ends in targets[targets[:, 0] != BLANK].T)) / 2
 
     def answers(
         self, task: Task, tokenizer: Any, inputs: list[list[Any]], logits: Tensor
@@ -84,23 +83,22 @@ class QuestionAnswering(SequenceKind):
         found, scores, units = [], [], iter(logits.unflatten(1, (-1, 2)))
         for context, windows in zip(inputs[1], _windows(task, tokenizer, inputs), strict=True):
             best = (-np.inf, "", 0.0)
-            for window, own in zip(windows, units, strict=False):
+            for window, window_logits in zip(windows, units, strict=False):
                 if not window.offsets:
                     continue
                 inside = slice(window.first, window.first + len(window.offsets))
-                reach = functional.pad(own[inside, 1], (0, _LONGEST_ANSWER - 1), value=-np.inf).unfold(
-                    0, _LONGEST_ANSWER, 1
-                )
-                spans = own[inside, :1] + reach
+                ends = functional.pad(window_logits[inside, 1], (0, _LONGEST_ANSWER - 1), value=-np.inf)
+                spans = window_logits[inside, :1] + ends.unfold(0, _LONGEST_ANSWER, 1)
                 start, extent = divmod(int(spans.argmax()), _LONGEST_ANSWER)
                 text = text_of(context)[window.offsets[start][0] : window.offsets[start + extent][1]].strip()
-                best = max(best, (float(spans.max()), text, float((spans.max() - own.logsumexp(0).sum()).exp())))
+                probability = (spans.max() - window_logits.logsumexp(0).sum()).exp()
+                best = max(best, (float(spans.max()), text, float(probability)))
             found.append(best[1])
             scores.append(best[2])
         return found, scores
 
     def metrics(self, task: Task, predictions: Sequence[Any], cells: Sequence[Any]) -> dict[str, float]:
-        return compute(AnswerScores, *self.metric_inputs(task, predictions, cells))
+        return compute(answer_scores, *self.metric_inputs(task, predictions, cells))
 
     def metric_inputs(
         self, task: Task, predictions: Sequence[Any], cells: Sequence[Any], feature: Any = None

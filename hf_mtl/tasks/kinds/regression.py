@@ -11,9 +11,9 @@ from transformers import AutoModelForSequenceClassification
 from ..base import BadCell, Task, TaskKind
 from ..cells import is_blank, number
 from ..labels import label_config
+from ..metrics import compute, correlations
 from ..placeholders import missing_value_codes
 from ..scan import LabelColumn, is_list_type
-lazy from ..metrics import Correlations, compute
 
 _THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2}([.,])\d{3}\s*")
 _LARGEST = float(np.finfo(np.float32).max)
@@ -115,4 +115,4 @@ class Regression(TaskKind):
         return [predictions[row] for row in rows], [_value(cells[row], row) for row in rows]
 
     def metrics(self, task: Task, predictions: Sequence[Any], cells: Sequence[Any]) -> dict[str, float]:
-        return compute(Correlations, *self.metric_inputs(task, predictions, cells))
+        return compute(correlations, *self.metric_inputs(task, predictions, cells))

@@ -13,8 +13,8 @@ from ...data.tag_schemes import marks_entities
 from ..base import BLANK, BadCell, Task
 from ..cells import as_list, is_blank
 from ..labels import LabelIndex, label_config, require_flat
+from ..metrics import compute, tag_scores
 from .categorical import CategoricalKind
-lazy from ..metrics import TagScores, compute
 
 
 class TokenClassification(CategoricalKind):
@@ -73,4 +73,4 @@ class TokenClassification(CategoricalKind):
 
     def metrics(self, task: Task, predictions: Sequence[Any], cells: Sequence[Any]) -> dict[str, float]:
         inputs = self.metric_inputs(task, predictions, cells)
-        return compute(TagScores, *inputs, by_entity=marks_entities(task.labels or ()))
+        return compute(tag_scores, *inputs, by_entity=marks_entities(task.labels or ()))

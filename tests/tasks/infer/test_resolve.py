@@ -11,7 +11,7 @@ import pytest
 from datasets import ClassLabel, Dataset, Features, List, Value
 from sklearn.utils.class_weight import compute_class_weight
 
-from hf_mtl.checks.scan import Labels
+from hf_mtl.checks.scan import LabelScan
 from hf_mtl.errors import UserError
 from hf_mtl.tasks import (
     BLANK,
@@ -27,7 +27,7 @@ from hf_mtl.tasks import (
     words,
 )
 
-DATA = Path(os.environ.get("HF_MTL_SHARED", Path(__file__).parents[3] / "shared")) / "data"
+DATA = Path(os.environ.get("HF_MTL_SHARED", Path(__file__).parents[4] / "shared")) / "data"
 
 
 def table(labels, feature=None, column="label"):
@@ -64,7 +64,7 @@ def test_real_data(folder, task, expected):
     resolved = resolve_task(task, dataset)
     assert (resolved.kind, resolved.text, resolved.text_pair, resolved.label) == expected
     assert resolve_task(resolved, dataset) == resolved
-    assert Labels(resolved, dataset).index.names == list(resolved.labels or ())
+    assert LabelScan(resolved, dataset).index.names == list(resolved.labels or ())
 
 
 def columns(*names):
@@ -164,7 +164,7 @@ def test_class_label_order_holds_for_other_tables():
     assert label_cells(task, train) == ["z", "a", None]
     assert targets(task, table([0, 1], ClassLabel(names=["a", "z"]))).tolist() == [2, 0]
     assert targets(task, table([2, 0])).tolist() == [2, 0]
-    assert Labels(task, table(["A", None, "new", "NEW"])).counts == {"z": 0, "unused": 0, "a": 1, "new": 2}
+    assert LabelScan(task, table(["A", None, "new", "NEW"])).counts == {"z": 0, "unused": 0, "a": 1, "new": 2}
 
 
 def test_pandas_categories():

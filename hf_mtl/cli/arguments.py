@@ -1,4 +1,4 @@
-"""The arguments of the commands that use a saved run."""
+"""The arguments of the commands that use a saved run, or write a table."""
 
 import argparse
 from pathlib import Path
@@ -24,6 +24,15 @@ def add_inference_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--device", help="such as cpu or cuda:0 (default: an accelerator, if there is one)")
     parser.add_argument("--batch_size", type=_positive, metavar="ROWS", help="rows per forward pass")
+
+
+def add_output_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--output", type=Path, required=True, help="a .csv, .tsv or .jsonl file to write")
+    parser.add_argument("--overwrite", action="store_true", help="replace the output if it exists")
+
+
+def add_tasks_argument(parser: argparse.ArgumentParser, meaning: str, *, required: bool = False) -> None:
+    parser.add_argument("--task", nargs="+", action="extend", required=required, metavar="NAME", help=meaning)
 
 
 def _positive(text: str) -> int:
