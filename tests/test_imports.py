@@ -54,8 +54,7 @@ def test_the_graph_holds_relative_lazy_and_module_imports():
 
 
 def test_no_module_is_in_a_cycle():
-    outside_modeling = {module: targets for module, targets in GRAPH.items() if not module.startswith("modeling.")}
-    TopologicalSorter(outside_modeling).prepare()  # raises `CycleError`, which lists the cycle
+    TopologicalSorter(GRAPH).prepare()  # raises `CycleError`, which lists the cycle
 
 
 def test_packages_import_one_way():

@@ -1,9 +1,7 @@
 import gzip
 import json
-import os
 import random
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -27,8 +25,6 @@ from hf_mtl.tasks import (
     words,
 )
 
-DATA = Path(os.environ.get("HF_MTL_SHARED", Path(__file__).parents[4] / "shared")) / "data"
-
 
 def table(labels, feature=None, column="label"):
     features = feature and Features({"text": Value("string"), column: feature})
@@ -40,7 +36,6 @@ def targets(task, dataset):
     return task.spec.targets(task, label_cells(task, dataset), units)
 
 
-@pytest.mark.skipif(not DATA.is_dir(), reason="needs the data sets under HF_MTL_SHARED")
 @pytest.mark.parametrize(
     ("folder", "task", "expected"),
     [
@@ -58,8 +53,8 @@ def targets(task, dataset):
         ("ewt", Task("genre"), ("classification", "tokens", None, "genre")),
     ],
 )
-def test_real_data(folder, task, expected):
-    with gzip.open(DATA / folder / "train.jsonl.gz") as lines:
+def test_real_data(shared, folder, task, expected):
+    with gzip.open(shared / "data" / folder / "train.jsonl.gz") as lines:
         dataset = Dataset.from_list([json.loads(line) for line in islice(lines, 500)])
     resolved = resolve_task(task, dataset)
     assert (resolved.kind, resolved.text, resolved.text_pair, resolved.label) == expected
