@@ -1,6 +1,5 @@
 """Choose between the one-pass engine and one pass for each task."""
 
-import copy
 from functools import partial
 
 import torch
@@ -53,7 +52,8 @@ def _require_trainable(model: MultiTaskModel, task: Task) -> None:
     model.padding(task)
     with probe.probing(model), refusing(task, model.config, "training"):
         for module in model.train().modules():  # training may update them in place
-            module._buffers.update(copy.deepcopy(module._buffers))
+            buffers = module.named_buffers(recurse=False, remove_duplicate=False)
+            module._buffers.update({name: buffer.clone() for name, buffer in buffers})
         if (logits := model(packed)[0].logits).requires_grad:
             logits.sum().backward()
     model.zero_grad()

@@ -1,5 +1,9 @@
-"""Tiny runs whose outcome must not depend on the layout. A new method needs one line in `METHODS` or `STAGED`."""
+"""Tiny runs whose outcome must not depend on the layout.
 
+A new method needs a line in `METHODS` or `STAGED`, and a place in `test_layouts.COVER`.
+"""
+
+import faulthandler
 import json
 import logging
 import os
@@ -7,11 +11,19 @@ import traceback
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from logging.handlers import BufferingHandler
+from unittest import mock
 
 import psutil
 import torch
 from torch.nn.functional import cross_entropy
-from transformers import AutoModelForSequenceClassification, DataCollatorWithPadding
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    DataCollatorForLanguageModeling,
+    DataCollatorWithPadding,
+    Trainer,
+    TrainingArguments,
+)
 
 from hf_mtl import MultiTaskModel, MultiTaskTrainer, Task, pipeline
 from hf_mtl.analysis.audit import audit
@@ -163,6 +175,31 @@ def evaluated(folder, layout, builder=build, **settings):
     return found
 
 
+def beside_trainer(folder, layout):
+    """A stock causal-LM script under both trainers, past an epoch's end. Micro-batches differ in their token counts."""
+    tokenizer = toys.tokenizer()
+    rows = [{"input_ids": tokenizer(row["text"])["input_ids"]} for row in sentences(31)]
+    settings = {
+        "max_steps": 4,
+        "learning_rate": 1e-2,
+        "max_grad_norm": 0.0,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+    }
+
+    def train(trainer_class):
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(toys.config("llama"))
+        args = TrainingArguments(str(folder), **settings | COMMON | layout.settings)
+        trainer = trainer_class(model, args, DataCollatorForLanguageModeling(tokenizer, mlm=False), rows)
+        start = weights(model)
+        trainer.train()
+        losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+        return {"start": start, "weights": weights(model), "losses": losses}
+
+    return train(MultiTaskTrainer) | {"trainer": train(Trainer)}
+
+
 def of_kinds(folder, layout, family, names):
     """Language models' heads are tied to the embeddings, and must stay so through sharding, saving and loading."""
     settings = COMMON | layout.settings | {"max_steps": 2, "gradient_method": "unit_norm", "save_steps": 1}
@@ -253,15 +290,11 @@ def audited(folder, layout):
 
 def tokenized(folder, layout):
     """How often this rank tokenises, and how many token files it has mapped."""
-    calls, original = [], tokens.token_batches
-    tokens.token_batches = lambda *args: calls.append(1) or original(*args)
-    try:
+    with mock.patch.object(tokens, "token_batches", wraps=tokens.token_batches) as tokenising:
         trainer = build(folder, layout)
-    finally:
-        tokens.token_batches = original
     trainer.accelerator.wait_for_everyone()
     return {
-        "calls": len(calls),
+        "calls": tokenising.call_count,
         "sources": len(trainer.setup.sources),
         "mapped": mapped(folder),
         "left": os.listdir(folder),
@@ -275,7 +308,7 @@ def mapped(folder):
 
 SAME = {
     # A sampler gets a third step, to act on what it has learned.
-    **{name: partial(trained, max_steps=2 + ("sampler" in own), **own) for name, own in (METHODS | STAGED).items()},
+    **{name: partial(trained, max_steps=2 + ("sampler" in more), **more) for name, more in (METHODS | STAGED).items()},
     "stock-trusted": partial(trained, builder=build_stock, trusted=True),
     **{f"signal-{name}": partial(trained, sampler={"name": "exp3", "signal": name}) for name in SIGNALS},
     "stateful": partial(trained, **MOVING),
@@ -302,6 +335,7 @@ RESUMED = {
 }
 ALL = EVALUATED | RESUMED | SAME | {"tokenized": tokenized, "moved": moved, "begun": begin, "audited": audited}
 ALL["resumed-in-stages"] = partial(resumed_in_stages, every=3, **STAGED["noise-auto"])
+ALL["stock-causal-lm"] = beside_trainer
 ALL["bf16"] = partial(trained, bf16=True, max_steps=2, **METHODS["projection"])
 BACKBONES = {
     f"{family}-{precision}": partial(answered, family=family, bf16=precision == "bf16", fp16=precision == "fp16")
@@ -312,6 +346,7 @@ BACKBONES = {
 
 def run_all(folder, layout, names=ALL):
     """On each rank: write every scenario's outcome and messages, or its traceback."""
+    faulthandler.enable()
     folder.mkdir(exist_ok=True)
     if layout.device == stand_in.NAME:
         stand_in.install()

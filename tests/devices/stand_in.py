@@ -30,6 +30,9 @@ class _Backend(_DummyBackendModule):
     def device(self, index):
         return nullcontext()
 
+    def get_amp_supported_dtype(self):  # asked for even to switch autocast off
+        return [torch.float16, torch.bfloat16]
+
 
 def _alias(tensor, device, into=None):
     """The same memory, as a tensor of that device."""

@@ -9,22 +9,77 @@ import torch
 from benchmarks import ranks
 from tests import toys
 from tests.devices import scenarios
-from tests.devices.scenarios import ACCELERATORS, ALL, BACKBONES, EVALUATED, LAYOUTS, METHODS, RESUMED, SAME, STAGED
+from tests.devices.scenarios import ACCELERATORS, ALL, BACKBONES, EVALUATED, LAYOUTS, RESUMED, SAME
 
 SEVERAL = ["ddp", "fsdp", "three"]
 FLOAT32, BF16 = ([name for name in BACKBONES if name.endswith(precision)] for precision in ("float32", "bf16"))
-ON_A_DEVICE = [*(name for name in SAME if name not in ("scaler", "overflow")), *EVALUATED, "moved", "begun", "audited"]
-NAMES = dict.fromkeys(LAYOUTS, tuple(ALL)) | {
-    "one": (*ALL, *FLOAT32, *BF16),
-    "three": (*METHODS, *STAGED, "stateful", "evaluated", "stock", "moved", "audited"),
-    "standin": (*ON_A_DEVICE, *FLOAT32),  # it has no autocast
-    "cuda": (*ON_A_DEVICE, *BACKBONES),
+# A covering set: each scenario runs on some layout of several processes, and each layout gets each sort of scenario.
+COVER = {
+    "methods": {
+        "ddp": "sum projection mgda-shared-encoder unit_norm torchjd initial-uniform frozen",
+        "fsdp": "mgda current-temperature-coupled frozen",
+        "three": "metabalance fade power_mean-fixed",
+        "standin": "mgda torchjd current-temperature-coupled",
+    },
+    "samplers": {
+        "ddp": "counterfactual signal-gradient_norm signal-self_prediction_gain signal-mean_prediction_gain",
+        "fsdp": "flad exp3-decoupled signal-l2_gain signal-target_prediction_gain",
+        "three": "prior-proportional signal-prediction_gain signal-gradient_l2_gain",
+        "standin": "flad counterfactual",
+    },
+    "noise": {
+        "ddp": "noise-masking noise-correction noise-auto",
+        "fsdp": "noise-projection",
+        "three": "finish",
+        "standin": "noise-projection noise-auto",
+    },
+    "precision": {
+        "ddp": "bf16 scaler non-finite",
+        "fsdp": "bf16 overflow",
+        "three": "overflow",
+        "standin": "non-finite",
+    },
+    "evaluation and LoRA": {
+        "ddp": "lora unequal-replicas tokenized",
+        "fsdp": "lora",
+        "three": "evaluated audited",
+        "standin": "lora audited",
+    },
+    "resuming": {
+        "ddp": "resumed resumed-stock",
+        "fsdp": "resumed-lora resumed-in-stages moved begun",
+        "three": "moved resumed-stock-lora",
+        "standin": "moved",
+    },
+    "stock scripts": {
+        "ddp": "stock-lora stock-causal-lm",
+        "fsdp": "stock stock-trusted",
+        "three": "stock",
+        "standin": "stock",
+    },
+    "kinds": {
+        "ddp": "encoder-kinds",
+        "fsdp": "decoder-kinds seq2seq-kinds",
+        "three": "decoder-kinds",
+        "standin": "bert-float32 deberta-v2-float32 albert-float32 qwen2-float32 t5-float32",  # it has no autocast
+    },
 }
+NAMES = {layout: [name for sort in COVER.values() for name in sort[layout].split()] for layout in COVER["methods"]}
+if "cuda" in LAYOUTS:
+    NAMES["cuda"] = [name for name in SAME if name not in ("scaler", "overflow")]
+    NAMES["cuda"] += [*EVALUATED, "moved", "begun", "audited", *BACKBONES]
+# What the others are compared with. The single process's own resuming is tested in `training/test_resume.py`.
+_COMPARED = {name for names in NAMES.values() for name in names} & {*SAME, *EVALUATED, "audited", "bf16"}
+NAMES["one"] = sorted({*_COMPARED, "stateful", *FLOAT32, *BF16})
 
 
 def cases(names, layouts=(*SEVERAL, *ACCELERATORS)):
     pairs = [(layout, name) for layout in layouts for name in names if name in NAMES[layout]]
     return pytest.mark.parametrize(("layout", "name"), pairs)
+
+
+def test_every_scenario_runs_in_several_processes():
+    assert {name for layout in SEVERAL for name in NAMES[layout]} == set(ALL) - {"stateful"}  # `moved` ends as it does
 
 
 @pytest.fixture(scope="module")
@@ -45,8 +100,8 @@ def results(folder):
     def of(layout, name):
         files = [folder / layout / f"{name}.{rank}.pt" for rank in range(LAYOUTS[layout].ranks)]
         found = [torch.load(file, weights_only=False) for file in files]
-        for own in found:
-            assert "error" not in own, own["error"]
+        for rank in found:
+            assert "error" not in rank, rank["error"]
         return found
 
     return of
@@ -90,18 +145,25 @@ def test_evaluation_and_prediction_count_each_row_once(results, layout, name):
     [alone] = results("one", name)
     scores = {key: value for key, value in alone["metrics"].items() if not key.endswith(("runtime", "second"))}
     scores |= alone.get("exact", {})  # in one process, the stock loop gives a short last batch a full batch's weight
-    for own in results(layout, name):
-        assert {key: own["metrics"][key] for key in scores} == pytest.approx(scores, rel=1e-5, abs=1e-5)
-        for found, expected in zip(own.get("predictions", ()), alone.get("predictions", ()), strict=True):
+    for rank in results(layout, name):
+        assert {key: rank["metrics"][key] for key in scores} == pytest.approx(scores, rel=1e-5, abs=1e-5)
+        for found, expected in zip(rank.get("predictions", ()), alone.get("predictions", ()), strict=True):
             for task, logits in expected.items():
                 np.testing.assert_allclose(found[task], logits, atol=1e-5, strict=True)
-        assert all(torch.equal(own[again], own["weights"]) for again in ("saved", "resumed") if again in own)
+        assert all(torch.equal(rank[again], rank["weights"]) for again in ("saved", "resumed") if again in rank)
+
+
+@cases(["stock-causal-lm"])
+def test_a_stock_script_gets_trainers_update(results, layout, name):
+    for found in results(layout, name):
+        assert_same_update(found, found["trainer"])
+        assert found["losses"] == pytest.approx(found["trainer"]["losses"], rel=1e-5)
 
 
 @cases(["audited"])
 def test_an_audit_judges_each_row_once(results, layout, name):
-    for own in results(layout, name):
-        np.testing.assert_allclose(own["suspicion"], results("one", name)[0]["suspicion"], atol=1e-3, strict=True)
+    for rank in results(layout, name):
+        np.testing.assert_allclose(rank["suspicion"], results("one", name)[0]["suspicion"], atol=1e-3, strict=True)
 
 
 @cases(BACKBONES, ACCELERATORS)
@@ -124,19 +186,19 @@ def assert_same_gradients(found, expected, precision):
         assert toys.relative_error(*gradients) < {"float32": 1e-5, "fp16": 0.03, "bf16": 0.2}[precision]
 
 
-@cases(RESUMED, LAYOUTS)
+@cases(RESUMED)
 def test_resuming_in_the_second_epoch_is_bit_exact(results, layout, name):
-    for own in results(layout, name):
-        assert 1 < own["epoch"] < 2
-        assert torch.equal(own["weights"], own["unbroken"]["weights"])
-        assert own["sampler"] == own["unbroken"]["sampler"]
+    for rank in results(layout, name):
+        assert 1 < rank["epoch"] < 2
+        assert torch.equal(rank["weights"], rank["unbroken"]["weights"])
+        assert rank["sampler"] == rank["unbroken"]["sampler"]
 
 
 @cases(["resumed-in-stages"])
 def test_resuming_in_a_later_stage_is_bit_exact(results, layout, name):
-    for own in results(layout, name):
-        assert len(own["resumed"]) >= 2
-        assert all(torch.equal(weights, own["weights"]) for weights in own["resumed"].values())
+    for rank in results(layout, name):
+        assert len(rank["resumed"]) >= 2
+        assert all(torch.equal(weights, rank["weights"]) for weights in rank["resumed"].values())
 
 
 @cases(["moved"])
@@ -154,8 +216,8 @@ def test_one_rank_resumes_what_several_began(results, folder, tmp_path, layout, 
 
 @cases(["non-finite", "overflow"])
 def test_one_ranks_infinite_gradient_skips_the_step_on_all(results, layout, name):
-    for own in results(layout, name):
-        assert [entry.get("skipped_steps", 0) for entry in own["log"]] == [0, 1, 1]
+    for rank in results(layout, name):
+        assert [entry.get("skipped_steps", 0) for entry in rank["log"]] == [0, 1, 1]
 
 
 @cases(["bf16"])
@@ -176,5 +238,6 @@ def test_one_rank_tokenises_and_all_map_its_files(results, layout, name):
 @cases(["sum", "frozen", "lora", "bf16", "scaler", "stock", "stock-lora"], SEVERAL)
 def test_the_log_names_the_layout_and_the_path(results, layout, name):
     messages = results(layout, name)[0]["messages"]
-    expected = ("(FSDP2)", "Slower exact path") if layout == "fsdp" else ("(DDP)", "Fast path")
-    assert all(words in messages for words in expected)
+    slower = "padded batches, with the model's own loss" if name.startswith("stock") else "Slower exact path"
+    expected = ("(FSDP2)", slower) if layout == "fsdp" else ("(DDP)", "Fast path")
+    assert all(words in messages for words in expected), messages
