@@ -25,8 +25,8 @@ def logits(trainer):
         ("bert", {}, "Fast path"),
         ("modernbert", {"target_modules": "all-linear", "lora_dropout": 0.1}, "Fast path"),
         ("bert", {"target_modules": "all-linear", "init_lora_weights": "pissa"}, "Fast path"),
-        ("bert", {"use_dora": True}, "path"),
-        ("bert", {"target_modules": ["word_embeddings", "query"], "bias": "all"}, "path"),
+        ("bert", {"use_dora": True}, "Slower exact path"),
+        ("bert", {"target_modules": ["word_embeddings", "query"], "bias": "all"}, "Slower exact path"),
     ],
 )
 def test_a_lora_run_reloads_and_exports_merged(tmp_path, caplog, family, options, path):

@@ -5,6 +5,7 @@ import torch
 from transformers import EarlyStoppingCallback, TrainerCallback
 
 from hf_mtl import Task
+from hf_mtl.noise.auto import Auto
 from tests import toys
 
 MOOD = Task("mood", text="text", label="mood")
@@ -12,14 +13,19 @@ FINISH = {"noise_method": "none", "trusted_finish": {"epochs": 2}}
 
 
 class Steps(TrainerCallback):
-    """Each step's stage, batches by task, Adam's count and the weights afterwards."""
+    """Each step's stage, batches by task, Adam's count, learning rate, and the weights before and after it."""
 
     def __init__(self, trainer):
         self.trainer, self.stages, self.batches, self.counts, self.weights = trainer, [], [], [], []
+        self.rates, self.before = [], []
         trainer.add_callback(self)
 
+    def on_pre_optimizer_step(self, *args, model, optimizer, **kwargs):
+        self.rates.append(optimizer.param_groups[0]["lr"])
+        self.before.append(toys.weights(model))
+
     def on_step_end(self, *args, model, optimizer, **kwargs):
-        step = self.trainer.run.step
+        self.step = step = self.trainer.run.step
         self.stages.append(step.stages.stage.name)
         self.batches.append({name: batch for batch in step.result.micro_batches[0] for name in batch.tasks})
         self.counts.append(max(int(state["step"]) for state in optimizer.state.values()))
@@ -39,6 +45,36 @@ def test_steps_count_on_and_each_stage_has_a_fresh_optimiser(tmp_path):
     assert steps.stages == ["warm_up"] * 3 + ["main"] * 3 + ["self_training"] * 4 + ["finish"]
     assert steps.counts == [1, 2, 3, 1, 2, 3, 1, 2, 3, 4, 1]
     assert trainer.state.global_step == 11
+
+
+def test_the_main_stage_runs_the_users_schedule_from_the_initial_weights(tmp_path):
+    finish = {"epochs": 2, "learning_rate_factor": 0.3}
+    _, steps = run(tmp_path, max_steps=6, learning_rate=0.012, lr_scheduler_type="constant", trusted_finish=finish)
+    assert steps.stages == ["warm_up"] * 3 + ["main"] * 3 + ["self_training"] * 4 + ["finish"] * 2
+    assert [1000 * rate for rate in steps.rates] == pytest.approx([12, 8, 4, 12, 12, 12, 12, 9, 6, 3, 3.6, 1.8])
+    assert torch.equal(steps.before[3], steps.before[0]) and not torch.equal(steps.weights[2], steps.before[0])
+    assert torch.equal(steps.before[6], steps.weights[5])
+
+
+def test_an_automatic_finish_keeps_its_share_of_the_change(tmp_path, monkeypatch):
+    def change(share):
+        monkeypatch.setattr(Auto, "finish_weight", lambda self, context: share)
+        _, steps = run(tmp_path / str(share), max_steps=2)
+        return steps.weights[-1] - steps.before[steps.stages.index("finish")]
+
+    assert toys.relative_error(change(0.25), 0.25 * change(1.0)) < 1e-3
+
+
+def test_the_finish_trains_its_task_whatever_the_sampler_draws(tmp_path):
+    sampler = {"name": "fixed", "shares": {"mood": 1, "size": 10**6}}
+    _, steps = run(tmp_path, [MOOD, Task("size", text="text", label="size")], sampler=sampler, **FINISH)
+    assert ["mood" in batches for batches in steps.batches] == [False] * 3 + [True] * 2
+
+
+def test_successive_steps_go_through_all_trusted_rows(tmp_path):
+    _, steps = run(tmp_path, noise_method={"name": "projection", "batch_size": 2}, trusted_finish="none")
+    batches = [steps.step.stages.trusted_batches(step, ["mood"])["mood"].batch for step in range(3)]
+    assert sorted(row for batch in batches for row in batch.rows.index) == [*range(48, 54)]
 
 
 def test_the_finish_reads_trusted_rows_while_other_tasks_keep_training(tmp_path):

@@ -46,6 +46,24 @@ def test_the_method_decides_shared_gradients_and_a_tied_head_gets_the_sum(method
     assert objective.model["head"].grad == 21
 
 
+def combined(plan, method, scaling="none"):
+    """The shared gradient, where the tasks' own are [3, 4] and [0, 2] and their losses 7 and 2."""
+    objective = Linear()
+    objective.model["shared"].data.fill_(1.0)
+    combiner = GradientCombiner(objective, [Task("a"), Task("b")], gradient_method(method), loss_scaling(scaling))
+    combiner.run(StepResult(0, plan, [{"a": ([3.0, 4.0], 0.0), "b": ([0.0, 2.0], 0.0)}]), {})
+    return objective.model["shared"].grad.tolist()
+
+
+def test_a_task_counts_as_often_as_it_was_drawn():
+    assert combined({"a": 1, "b": 3}, "sum") == pytest.approx([3, 10])
+
+
+def test_the_method_sees_the_gradients_of_the_scaled_losses():
+    assert combined({"a": 1, "b": 1}, "sum", "current") == pytest.approx([3 / 7, 4 / 7 + 1])
+    assert combined({"a": 1, "b": 1}, "unit_norm", "current") == pytest.approx([0.6, 1.8])
+
+
 @pytest.mark.parametrize("method", ["unit_norm", "fade", "metabalance"])
 def test_heads_of_a_real_model_may_be_tied(tmp_path, method):
     def gradient(name):
