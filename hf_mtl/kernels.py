@@ -130,7 +130,7 @@ def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Itera
 
 
 def _is_trained(layer: nn.Module) -> bool:
-    return any(own is not None and own.requires_grad for own in layer._parameters.values())
+    return any(p is not None and p.requires_grad for p in layer._parameters.values())
 
 
 def faster_forwards(model: nn.Module) -> dict[nn.Module, Callable[..., Any]]:

@@ -24,7 +24,7 @@ from ..data.writing import check_output, write_table
 from ..errors import UserError
 from ..modeling.loading import saved_model
 from ..noise import Labels, NoiseContext, NoiseMethod, StageData, StageName
-from ..noise.suspicion import Verdict, judge_classes, judge_label_sets, judge_numbers
+from ..noise.suspicion import LabelIssues, judge_classes, judge_label_sets, judge_numbers
 from ..recipe import DEFAULT_MODEL
 from ..step.model_outputs import model_outputs
 from ..step.noisy_tasks import NoisyTask, without_trusted_rows
@@ -169,20 +169,20 @@ def _train_uncorrected(trainer: MultiTaskTrainer) -> tuple[TaskObjective, NoisyT
     return kept.objective, noisy
 
 
-def _report(task: Task, dataset: Dataset, labels: Labels, verdict: Verdict) -> Audit:
+def _report(task: Task, dataset: Dataset, labels: Labels, issues: LabelIssues) -> Audit:
     labelled = task.spec.unit_weights(task, labels.noisy) > 0
     owners = torch.from_numpy(labels.unit_rows[: len(labelled)])[labelled]
-    worst = torch.full((len(dataset),), -1.0).scatter_reduce(0, owners, verdict.suspicion[labelled].clamp(0, 1), "amax")
-    suggested, _ = task.spec.decode(task, verdict.logits, labels.unit_counts[: len(dataset)].tolist())
+    worst = torch.full((len(dataset),), -1.0).scatter_reduce(0, owners, issues.suspicion[labelled].clamp(0, 1), "amax")
+    suggested, _ = task.spec.decode(task, issues.logits, labels.unit_counts[: len(dataset)].tolist())
     counts: Counter[tuple[str | None, str | None]] = Counter()
-    for given, other, weight in _confusions(task, labels, verdict, labelled):
+    for given, other, weight in _confusions(task, labels, issues, labelled):
         counts[given, other] += weight  # type: ignore[assignment]
     confusions = [
         {"given": given, "suggested": other, "count": round(count)}
         for (given, other), count in counts.most_common(_LISTED_CONFUSIONS)
         if round(count)
     ]
-    rate = verdict.wrong[labelled].mean().clamp(0, 1).item()
+    rate = issues.wrong[labelled].mean().clamp(0, 1).item()
     return Audit(task, _ranked(dataset, worst.numpy(), suggested), rate, confusions, len(labels.trusted_rows))
 
 
@@ -203,16 +203,16 @@ def _ranked(dataset: Dataset, worst: np.ndarray, suggested: Sequence[Any]) -> Da
 
 
 def _confusions(
-    task: Task, labels: Labels, verdict: Verdict, labelled: torch.Tensor
+    task: Task, labels: Labels, issues: LabelIssues, labelled: torch.Tensor
 ) -> Iterator[tuple[str | None, str | None, float]]:
     """Each doubted unit's given label, its likeliest other one, and its weight. None stands for an absent label."""
-    suspect = labelled & (verdict.wrong > 0)
+    suspect = labelled & (issues.wrong > 0)
     if not task.output_names:
         return
-    given, logits, names = labels.noisy[suspect], verdict.logits[suspect], task.output_names
+    given, logits, names = labels.noisy[suspect], issues.logits[suspect], task.output_names
     if labels.classes:
         others = logits.scatter(1, given[:, None], -math.inf).argmax(1)
-        for label, other, weight in zip(given.tolist(), others.tolist(), verdict.wrong[suspect].tolist(), strict=True):
+        for label, other, weight in zip(given.tolist(), others.tolist(), issues.wrong[suspect].tolist(), strict=True):
             yield names[label], names[other], weight
     else:
         errors = given - logits.sigmoid()

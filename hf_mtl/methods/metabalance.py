@@ -41,7 +41,8 @@ class MetaBalance(GradientMethod):
         require_both_roles(self.name, tasks)
 
     def weigh(self, gram: Tensor, tasks: StepTasks) -> Tensor:
-        if any(len(own["norms"]) != len(gram) for own in (self._target, *self._auxiliaries.values()) if own):
+        averages = self._target, *self._auxiliaries.values()
+        if any(len(average["norms"]) != len(gram) for average in averages if average):
             self._target, self._auxiliaries = {}, {}  # layers were frozen or thawed
         weights = gram.new_tensor(tasks.weights) if self.until is None else faded_weights(tasks, self.until)
         if any(tasks.primary):
@@ -64,8 +65,8 @@ class MetaBalance(GradientMethod):
         average.update(norms=norms.new_tensor(average.get("norms", 0.0)).lerp(norms, rate).tolist(), steps=steps)
 
     def _balance(self, average: dict[str, Any]) -> Tensor:
-        target, own = torch.tensor([self._target["norms"], average["norms"]], dtype=torch.float64)
-        ratio = torch.where(own > 0, target / own, 1.0)
+        target, auxiliary = torch.tensor([self._target["norms"], average["norms"]], dtype=torch.float64)
+        ratio = torch.where(auxiliary > 0, target / auxiliary, 1.0)
         if self.strategy == "A":
             ratio = ratio.clamp(max=1)
         elif self.strategy == "B":

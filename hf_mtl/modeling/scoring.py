@@ -57,7 +57,7 @@ def row_logits(
         batches = np.split(order, range(batch_size, len(order), batch_size))
     names = tuple(task.name for task in tasks)
     logits: dict[str, list[Tensor]] = {name: [] for name in names}
-    owners: dict[str, list[np.ndarray]] = {name: [] for name in names}
+    unit_rows: dict[str, list[np.ndarray]] = {name: [] for name in names}
     if model.training or model.backbone.training:
         model.eval()
     with model.packing() if model.can_pack else nullcontext():
@@ -68,10 +68,10 @@ def row_logits(
                 rows = mask_tokens(rows, rows.index[:, None], model.tokenizer)
             for task, answer in zip(tasks, model(PackedBatch([TaskInputs(rows, names)])), strict=True):
                 logits[task.name].append(task.spec.summarize(task, answer.logits, rows.targets.get(task.name)).cpu())
-                owners[task.name].append(batch[answer.unit_rows.numpy()])
+                unit_rows[task.name].append(batch[answer.unit_rows.numpy()])
     found = {}
     for name in names:
-        places = np.concatenate(owners[name])
+        places = np.concatenate(unit_rows[name])
         found[name] = torch.cat(logits[name])[np.argsort(places, kind="stable")[: (places < len(index) - spare).sum()]]
     return found
 

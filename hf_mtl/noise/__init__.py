@@ -28,7 +28,7 @@ __all__ = [
 
 
 @dataclass
-class Unsteered(NoiseMethod):
+class NoNoiseMethod(NoiseMethod):
     """Trusted rows only replace the labels of the training rows that they repeat, and serve the finish."""
 
     name = "none"
@@ -36,7 +36,7 @@ class Unsteered(NoiseMethod):
 
 
 NOISE_METHODS: dict[str, type[NoiseMethod]] = {
-    cls.name: cls for cls in (Auto, Unsteered, Projection, Masking, Correction)
+    cls.name: cls for cls in (Auto, NoNoiseMethod, Projection, Masking, Correction)
 }
 
 

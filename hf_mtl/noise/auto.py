@@ -57,9 +57,9 @@ def _teacher_data(context: NoiseContext) -> StageData:
     weights = kept * (given @ reliability) ** 4
     weights[labels.repeated] = 1.0
     # Rows are drawn by their best unit, and the others' targets scaled down, which scales their losses.
-    owners = torch.from_numpy(labels.unit_rows[: len(weights)])
-    row_weights = torch.zeros(len(labels.unit_counts)).scatter_reduce(0, owners, weights, "amax")
-    targets = soft(labels.checked(), beliefs.shape[1]) * (weights / row_weights[owners].clamp(min=1e-30))[:, None]
+    unit_rows = torch.from_numpy(labels.unit_rows[: len(weights)])
+    row_weights = torch.zeros(len(labels.unit_counts)).scatter_reduce(0, unit_rows, weights, "amax")
+    targets = soft(labels.checked(), beliefs.shape[1]) * (weights / row_weights[unit_rows].clamp(min=1e-30))[:, None]
     rows = evenly_drawn(labels.training_rows, row_weights.numpy()[labels.training_rows] + 1e-9)
     return StageData(_mixed(rows, context, _trusted_share(context)), targets)
 

@@ -105,10 +105,10 @@ class NoiseMethod:
         labels = context.labels
         if not labels.classes or (labels.repeats < 0).all():
             return 1.0
-        return typicality(context.predict().logits.log_softmax(1), labels)
+        return representativeness(context.predict().logits.log_softmax(1), labels)
 
 
-def typicality(log_probabilities: Tensor, labels: Labels) -> float:
+def representativeness(log_probabilities: Tensor, labels: Labels) -> float:
     """1 if the checked training units' given labels are as plausible as any, and near 0 if they are the least so."""
     labelled = (labels.noisy >= 0).nonzero()[:, 0]
     ranks = log_probabilities[labelled, labels.noisy[labelled]].argsort(stable=True).argsort().numpy()

@@ -40,11 +40,11 @@ def trusted_and_stand_ins(labels: Labels, beliefs: Tensor) -> np.ndarray:
     """The trusted rows and, for each class that they lack, its surest training rows, lest it be unlearnt."""
     trusted = labels.trusted[labels.trusted >= 0]
     sureness, likeliest = beliefs.max(1)
-    owners, rows = labels.unit_rows, [labels.trusted_rows]
+    unit_rows, rows = labels.unit_rows, [labels.trusted_rows]
     for absent in np.setdiff1d(likeliest[sureness > 0], trusted):
         units = ((likeliest == absent) & (sureness > 0)).nonzero()[:, 0]
         due = math.ceil(len(trusted) * len(units) / (sureness > 0).sum().item())
-        rows.append(owners[units[sureness[units].argsort(descending=True, stable=True)[:due]].numpy()])
+        rows.append(unit_rows[units[sureness[units].argsort(descending=True, stable=True)[:due]].numpy()])
     return np.unique(np.concatenate(rows))
 
 

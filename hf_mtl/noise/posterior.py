@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .base import Labels, ModelOutputs, typicality
+from .base import Labels, ModelOutputs, representativeness
 
 _CHUNK = 4096
 _CALIBRATION_UNITS = 3000  # ample for two weights and a bias
 _FEATURE_SCALE = 6.0
 _FLEXIBILITIES = (0.0, 0.25, 0.5, 1.0)  # prior widths of the trusted units' say over the model's
 _NEGLIGIBLE_CURVATURE = 1e-3
-_SUSPECTS_BELOW = 0.5  # typicality; a random draw has about 1
+_SUSPECTS_BELOW = 0.5  # representativeness; a random draw has about 1
 
 
 def soft(targets: Tensor, classes: int) -> Tensor:
@@ -31,10 +31,10 @@ def normalised(weights: Tensor) -> Tensor:
     return functional.normalize(weights, p=1, dim=1, eps=1e-30)
 
 
-def unit_features(view: ModelOutputs) -> Tensor:
+def unit_features(outputs: ModelOutputs) -> Tensor:
     """One centred vector of length 1 for each unit."""
-    assert view.features is not None
-    centred = functional.normalize(view.features - view.features.mean(0), dim=2)
+    assert outputs.features is not None
+    centred = functional.normalize(outputs.features - outputs.features.mean(0), dim=2)
     return centred.flatten(1).div_(math.sqrt(centred.shape[1]))
 
 
@@ -42,12 +42,12 @@ def left_out_ridge(features: Tensor, targets: Tensor, fitted: Tensor) -> Tensor:
     """Ridge predictions for all units, about the mean target. A `fitted` unit's comes from the others alone."""
     centred = torch.zeros(len(features), targets.shape[1])
     centred[fitted] = targets - targets.mean(0)
-    gram = torch.eye(features.shape[1]) + sum(features[own].T @ features[own] for own in fitted.split(_CHUNK))
+    gram = torch.eye(features.shape[1]) + sum(features[chunk].T @ features[chunk] for chunk in fitted.split(_CHUNK))
     inverse = torch.linalg.inv(gram)
     predictions = features @ (inverse @ (features.T @ centred))
-    for own in fitted.split(_CHUNK):
-        leverage = (features[own] @ inverse * features[own]).sum(1, keepdim=True)
-        predictions[own] = (predictions[own] - leverage * centred[own]) / (1 - leverage)
+    for chunk in fitted.split(_CHUNK):
+        leverage = (features[chunk] @ inverse * features[chunk]).sum(1, keepdim=True)
+        predictions[chunk] = (predictions[chunk] - leverage * centred[chunk]) / (1 - leverage)
     return predictions
 
 
@@ -95,8 +95,8 @@ def _unsuspected(log_noisy: Tensor, labels: Labels, paired: Tensor) -> Tensor:
     the examples that a random draw would have given it, from the more plausible half of its units.
     """
     found = [paired[:0]]
-    if typicality(log_noisy, labels) < _SUSPECTS_BELOW:
-        sizes, checked = (soft(own, log_noisy.shape[1]).sum(0) for own in (labels.noisy, labels.noisy[paired]))
+    if representativeness(log_noisy, labels) < _SUSPECTS_BELOW:
+        sizes, checked = (soft(given, log_noisy.shape[1]).sum(0) for given in (labels.noisy, labels.noisy[paired]))
         for label, due in enumerate((len(paired) * sizes / sizes.sum() - checked).ceil().int().tolist()):
             units = ((labels.noisy == label) & ~labels.repeated).nonzero()[:, 0]
             plausible = units[log_noisy[units, label].argsort(descending=True, stable=True)][: (len(units) + 1) // 2]
@@ -120,13 +120,13 @@ def _fit(log_noisy: Tensor, features: Tensor, given: Tensor, units: Tensor, trut
     """Logistic corrections of several flexibilities, fitted on `units` and averaged by their evidence."""
     classes = log_noisy.shape[1]
 
-    def inputs(own: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        design = torch.cat([_FEATURE_SCALE * features[own], torch.ones(len(own), 1), given[own]], 1)
-        return log_noisy[own], design, given[own]
+    def inputs(chunk: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        design = torch.cat([_FEATURE_SCALE * features[chunk], torch.ones(len(chunk), 1), given[chunk]], 1)
+        return log_noisy[chunk], design, given[chunk]
 
     fits = [_Logistic(flexibility, classes, inputs(units), truth) for flexibility in _FLEXIBILITIES]
     weights = torch.tensor([fit.evidence for fit in fits]).softmax(0)
-    chunks = (inputs(own) for own in torch.arange(len(log_noisy)).split(_CHUNK))
+    chunks = (inputs(chunk) for chunk in torch.arange(len(log_noisy)).split(_CHUNK))
     return torch.cat(
         [torch.stack([fit.logits(*chunk).softmax(1) for fit in fits], 2) @ weights for chunk in chunks],
     )

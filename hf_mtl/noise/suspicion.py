@@ -22,7 +22,7 @@ _SURE = 0.7  # a model that has seen a wrong label is seldom as sure there as on
 
 
 @dataclass
-class Verdict:
+class LabelIssues:
     """On the training units. What is said of a blank one means nothing."""
 
     suspicion: Tensor  # from 0 to 1
@@ -30,20 +30,20 @@ class Verdict:
     wrong: Tensor  # adds up to the estimated number of wrong labels
 
 
-def judge_classes(view: ModelOutputs, labels: Labels) -> Verdict:
+def judge_classes(outputs: ModelOutputs, labels: Labels) -> LabelIssues:
     """Trusted rows, if there are any, add a second opinion of equal weight."""
-    features, units = unit_features(view), len(labels.noisy)
-    log_noisy = noisy_log_probabilities(view.logits, features, labels.noisy)
+    features, units = unit_features(outputs), len(labels.noisy)
+    log_noisy = noisy_log_probabilities(outputs.logits, features, labels.noisy)
     given = soft(labels.noisy, log_noisy.shape[1])
-    scores = (view.logits + log_noisy)[:units] / 2
+    scores = (outputs.logits + log_noisy)[:units] / 2
     beliefs, suggested = _unaided(scores, given), scores.softmax(1)
     if len(labels.trusted_rows):
         informed = with_trusted(true_probabilities(log_noisy, features, labels), labels)
-        beliefs, suggested = (with_trusted((own + informed) / 2, labels) for own in (beliefs, suggested))
+        beliefs, suggested = (with_trusted((unaided + informed) / 2, labels) for unaided in (beliefs, suggested))
         wrong = 1 - (informed * given).sum(1)
     else:
         wrong = confidently_other(log_noisy[:units].exp(), given)
-    return Verdict(1 - (beliefs * given).sum(1), suggested.clamp(min=1e-30).log(), wrong)
+    return LabelIssues(1 - (beliefs * given).sum(1), suggested.clamp(min=1e-30).log(), wrong)
 
 
 def _unaided(scores: Tensor, given: Tensor) -> Tensor:
@@ -70,34 +70,34 @@ def confidently_other(probabilities: Tensor, given: Tensor) -> Tensor:
     return elsewhere * (given @ (sizes / (placed @ given).clamp(min=1)))
 
 
-def judge_label_sets(view: ModelOutputs, labels: Labels) -> Verdict:
+def judge_label_sets(outputs: ModelOutputs, labels: Labels) -> LabelIssues:
     """A row is as suspect as the label, present or absent, that the model disputes most."""
-    expected = _expected(view.logits.sigmoid(), view, labels).clamp(1e-6, 1 - 1e-6)
+    expected = _expected(outputs.logits.sigmoid(), outputs, labels).clamp(1e-6, 1 - 1e-6)
     present, absent = labels.noisy == 1, labels.noisy == 0
-    high, low = ((expected * own).sum(0) / own.sum(0).clamp(min=1) for own in (present, absent))
+    high, low = ((expected * mask).sum(0) / mask.sum(0).clamp(min=1) for mask in (present, absent))
     # A label counts as wrong if the row looks like the average row of the opposite sort.
     margin = (high - low) / 5
     wrong = (present & (expected < low + margin)) | (absent & (expected > (high - margin).clamp(min=0.5)))
     suspicion = (expected - labels.noisy).abs().amax(1)
-    return Verdict(suspicion, expected.logit(), torch.maximum(wrong.any(1).float(), _overruled(labels)))
+    return LabelIssues(suspicion, expected.logit(), torch.maximum(wrong.any(1).float(), _overruled(labels)))
 
 
-def judge_numbers(view: ModelOutputs, labels: Labels) -> Verdict:
+def judge_numbers(outputs: ModelOutputs, labels: Labels) -> LabelIssues:
     """Suspicion reaches a half three robust standard deviations from the expected value."""
-    expected = _expected(view.logits, view, labels)
+    expected = _expected(outputs.logits, outputs, labels)
     distances = (expected - labels.noisy)[:, 0].abs()
     unchecked = distances if labels.repeated.all() else distances[~labels.repeated]
     limit = 3 * unchecked.nanmedian().nan_to_num().clamp(min=1e-12) / _MEDIAN_DEVIATIONS
     suspicion = torch.maximum(1 - 1 / (1 + (distances / limit).square()), _overruled(labels))
-    return Verdict(suspicion, expected, (suspicion > 0.5).float())
+    return LabelIssues(suspicion, expected, (suspicion > 0.5).float())
 
 
-def _expected(outputs: Tensor, view: ModelOutputs, labels: Labels) -> Tensor:
+def _expected(predicted: Tensor, outputs: ModelOutputs, labels: Labels) -> Tensor:
     """The training units' targets by the model and a left-out ridge, moved towards what the trusted units show."""
-    features, units = unit_features(view), len(labels.noisy)
+    features, units = unit_features(outputs), len(labels.noisy)
     labelled = (~labels.noisy[:, 0].isnan()).nonzero()[:, 0]
     given = labels.noisy[labelled]
-    expected = (outputs + given.mean(0) + left_out_ridge(features, given, labelled)) / 2
+    expected = (predicted + given.mean(0) + left_out_ridge(features, given, labelled)) / 2
     if len(known := (~labels.trusted[:, 0].isnan()).nonzero()[:, 0]):
         residuals = labels.trusted[known] - expected[units + known]
         expected += left_out_ridge(features, residuals, units + known)

@@ -9,7 +9,7 @@ import numpy as np
 from ..errors import UserError
 from .base import Arm, TaskSampler
 from .draw_log import Draw
-from .pool import Pool
+from .pool import TaskPool
 
 SEED_DOMAIN = 0x706C616E  # keeps these draws independent of others made from the run's seed
 
@@ -46,7 +46,7 @@ class Planner:
         """Reset the policies for a run of this length."""
         self.draws: list[Draw] = []
         self._pools = {
-            label: Pool(self.sampler, arms, self._distinct, total_steps) for label, arms in self._members.items()
+            label: TaskPool(self.sampler, arms, self._distinct, total_steps) for label, arms in self._members.items()
         }
 
     def plan(self, step: int) -> dict[str, int]:

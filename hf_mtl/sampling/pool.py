@@ -10,7 +10,7 @@ from ..errors import UserError
 from .base import Arm, Outcome, TaskSampler
 
 
-class Pool:
+class TaskPool:
     """Draws with replacement. If `distinct` and all draws hit one task, the last is redrawn among the others."""
 
     def __init__(self, sampler: TaskSampler, arms: Sequence[Arm], distinct: bool, total_steps: int) -> None:

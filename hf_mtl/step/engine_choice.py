@@ -70,8 +70,8 @@ def _probe(model: MultiTaskModel, engine: OnePassEngine) -> None:
 
     def forward(packed: PackedBatch, set_row_ids: SetRowIds, padding: Padding | None = None) -> list[SlotLoss]:
         return [
-            SlotLoss(answer.part, packed.rows(answer.part), _dummy_losses(answer.logits))
-            for answer in model(packed, set_row_ids, padding=padding)
+            SlotLoss(output.part, packed.rows(output.part), _dummy_losses(output.logits))
+            for output in model(packed, set_row_ids, padding=padding)
         ]
 
     with probe.probing(model):

@@ -5,7 +5,6 @@ import re
 import numpy as np
 import pytest
 import torch
-from hf_mtl.data.tokenizing import tokenize
 from hf_mtl.step.paths import choose_engine
 from safetensors.torch import load_file, save_file
 from torch import distributed
@@ -14,6 +13,7 @@ from transformers import AutoModel, AutoModelForSeq2SeqLM, AutoModelForSequenceC
 
 import hf_mtl
 from hf_mtl import MultiTaskModel, MultiTaskTrainer, Task, UserError
+from hf_mtl.batching.tokenizing import tokenize
 from hf_mtl.modeling.features import logits_and_features
 from hf_mtl.modeling.padded import Padding
 from tests import architectures, toys

@@ -7,7 +7,7 @@ from sklearn.linear_model import Ridge
 
 from hf_mtl.noise import Auto, Finish, Labels, ModelOutputs, NoiseContext
 from hf_mtl.noise.auto import evenly_drawn
-from hf_mtl.noise.base import typicality
+from hf_mtl.noise.base import representativeness
 from hf_mtl.noise.correction import corrected, posterior
 from hf_mtl.noise.posterior import left_out_ridge, soft
 
@@ -72,11 +72,11 @@ def test_a_finish_has_stand_ins_for_classes_without_a_trusted_row(beliefs):
     assert sorted(truth[rows[rows < len(truth)]].tolist()) == [2, 3, 4]
 
 
-def test_typicality_tells_suspects_from_a_random_sample():
+def test_representativeness_tells_suspects_from_a_random_sample():
     labels = simulated(60, 0)[0].labels
     plausibility = torch.rand(600, generator=torch.Generator().manual_seed(0))
-    assert typicality(plausibility[:, None].expand(-1, 3), labels) == 1
-    assert typicality(plausibility.sort().values[:, None].expand(-1, 3), labels) == pytest.approx(0.125)
+    assert representativeness(plausibility[:, None].expand(-1, 3), labels) == 1
+    assert representativeness(plausibility.sort().values[:, None].expand(-1, 3), labels) == pytest.approx(0.125)
 
 
 @pytest.mark.parametrize("seed", range(5))
