@@ -5,7 +5,6 @@ import re
 import numpy as np
 import pytest
 import torch
-from hf_mtl.step.paths import choose_engine
 from safetensors.torch import load_file, save_file
 from torch import distributed
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -16,6 +15,7 @@ from hf_mtl import MultiTaskModel, MultiTaskTrainer, Task, UserError
 from hf_mtl.batching.tokenizing import tokenize
 from hf_mtl.modeling.features import logits_and_features
 from hf_mtl.modeling.padded import Padding
+from hf_mtl.step.engine_choice import choose_engine
 from tests import architectures, toys
 
 MOOD = [Task("mood", text="text", label="mood")]
