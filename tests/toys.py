@@ -1,6 +1,8 @@
 """Tiny random models and learnable made-up data, which need no network."""
 
+import copy
 import string
+from functools import cache
 
 import numpy as np
 import torch
@@ -93,6 +95,11 @@ def backbone(family="bert", dropout=0.0, seed=0, **options):
 
 def sentences(rows=48, seed=0):
     """Sentences of uneven length, with a label column of each kind."""
+    return copy.deepcopy(_sentences(rows, seed))
+
+
+@cache
+def _sentences(rows, seed):
     random = np.random.default_rng(seed)
     made = []
     for row in range(rows):
