@@ -30,7 +30,7 @@ def test_an_embeddings_clipped_gradient_is_autograds(max_norm):
 
     store = GradientStore(ParameterTable([layer.weight], {}), [layer.weight])
     store.begin(1)
-    rule_for(layer).accumulate(store, 0, ids, gradient)
+    rule_for(layer).accumulate(store, [(0, 0, len(ids))], ids, gradient)
     store.finish()
     store.assign_only_slot()
     torch.testing.assert_close((store.clip(max_norm), layer.weight.grad), (norm, expected))
