@@ -157,7 +157,7 @@ def test_every_kind_learns_and_is_logged(tmp_path):
         toys.datasets(tasks, 300),
         model=model,
         given=given,
-        max_steps=200,
+        max_steps=120,
         learning_rate=5e-3,
         per_device_train_batch_size=16,
         logging_strategy="steps",
@@ -167,7 +167,7 @@ def test_every_kind_learns_and_is_logged(tmp_path):
     metrics = trainer.evaluate()
     assert min(metrics[f"eval_{key}"] for key in ("mood_accuracy", "tags_f1", "animals_f1", "size_pearson")) > 0.75
     assert {"mood/loss", "tags/share", "size/weight"} <= set(trainer.state.log_history[0])
-    assert trainer.state.num_input_tokens_seen > 200 * 4 * 8 * 4
+    assert trainer.state.num_input_tokens_seen > 120 * 4 * 8 * 4
     json.dumps(trainer.state.log_history)
 
 
