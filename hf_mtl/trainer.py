@@ -114,7 +114,7 @@ class MultiTaskMixin(compat.TrainerHooks):
         self.publisher.forget_scores()
         resume = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         folder = compat.trial_folder(self, trial)
-        with self.checkpointer.training(folder, resume, self.setup.identity) as checkpoint:
+        with self.checkpointer.training(folder, resume, self.setup.resuming) as checkpoint:
             try:
                 output = super().train(checkpoint and str(checkpoint), trial, *args, **kwargs)
                 # A signal may have come after the last step. The best model is in a checkpoint already.
@@ -124,6 +124,8 @@ class MultiTaskMixin(compat.TrainerHooks):
             finally:
                 if hasattr(self, "run"):
                     self.run.end()
+            if self.setup.finish_heads():
+                self.publisher.weights_changed()
         if scores := self.setup.holdout_scores():
             self.log(dict(scores))
         output.metrics.update(scores)
@@ -161,6 +163,13 @@ class MultiTaskMixin(compat.TrainerHooks):
 
     def preparing_model(self) -> AbstractContextManager[None]:
         return devices.preparing_model(self.model, self.accelerator, self.args)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        is_users = self.optimizer is not None
+        optimizer = super().create_optimizer(*args, **kwargs)
+        if not is_users:
+            self.setup.split_parameter_groups(optimizer)
+        return optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         steps = self.run.main_steps if self.is_in_train else num_training_steps
@@ -374,12 +383,13 @@ class _Events(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, *others: Any, model: nn.Module, **kwargs: Any) -> None:
         trainer = self._trainer
         state.compute_steps(args, state.max_steps)  # a resumed state holds the earlier run's intervals
-        trainer.run.begin(model, trainer.get_decay_parameter_names(model), trainer.checkpointer.saved_step_state())
         trainer.publisher.describe(model, trainer.tasks)
+        trainer.setup.start_heads(trainer.checkpointer.resumed)
+        trainer.run.begin(model, trainer.get_decay_parameter_names(model), trainer.checkpointer.saved_step_state())
         trainer.publisher.add_training(trainer.run.methods, trainer.setup.noisy_tasks, trainer.train_dataset)
 
     def on_pre_optimizer_step(self, *args: Any, optimizer: Any, **kwargs: Any) -> None:
-        self._trainer.run.step.before_optimizer(float(max(group["lr"] for group in optimizer.param_groups)))
+        self._trainer.run.before_optimizer(optimizer)
 
     def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         self._trainer.run.step.after_optimizer()

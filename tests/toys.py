@@ -10,6 +10,7 @@ from datasets import Dataset
 from transformers import AutoConfig, AutoModel, BertTokenizer, TrainerCallback
 
 from hf_mtl import MultiTaskConfig, MultiTaskTrainer, Task
+from hf_mtl.config import PLAIN_SETTINGS
 
 ANIMALS = ["cat", "dog", "horse", "zebra"]  # "zebra" is spelled out in letters
 FILLER = ["the", "a", "saw", "runs", "near", "big", "old", "today", "quietly"]
@@ -138,9 +139,15 @@ def datasets(tasks, rows=48, seed=0):
     return {task.name: sentences(rows, seed + number) for number, task in enumerate(tasks)}
 
 
+# Most tests compare with stock models, or count steps and rows.
+UNTUNED = ("per_device_train_batch_size", "num_train_epochs", "warmup_steps", "pooling", "head_init")
+UNTUNED += ("head_learning_rate_factor", "tune_thresholds")
+
+
 def arguments(output_dir, **settings):
     quiet = {"disable_tqdm": True, "logging_strategy": "no", "save_strategy": "no", "use_cpu": True}
     plain = {"max_steps": 3, "learning_rate": 1e-2, "gradient_method": "sum"}
+    plain |= {name: PLAIN_SETTINGS[name] for name in UNTUNED}
     return MultiTaskConfig(str(output_dir), **{**quiet, **plain, **settings})
 
 

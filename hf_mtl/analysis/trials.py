@@ -16,6 +16,7 @@ from typing import Any
 
 from datasets import Dataset
 from transformers import PrinterCallback, ProgressCallback
+from transformers.trainer_utils import SaveStrategy
 
 from .. import __version__
 from ..checks import enforce
@@ -70,6 +71,7 @@ class Trials:
         # Flags arrive as text, which would make the same number another setting.
         given = {key: getattr(self.config, key) for key, value in recipe.settings.items() if isinstance(value, str)}
         self.recipe = recipe.override(**{key: value for key, value in given.items() if type(value) in (int, float)})
+        self._batch_size: Any = None  # that of the recipe's own run, for every trial
         self._digests = {table: _digest(table) for tables in self.data.values() for table in tables.values()}
         self._steps, rates = self._schedule(self.recipe)
         self.rows = {name: self._steps * rate for name, rate in rates.items()}  # that the recipe's own run trains on
@@ -77,7 +79,7 @@ class Trials:
     def with_row_budget(self, recipe: Recipe, rows: float) -> Recipe:
         """The recipe with as many steps as train on that many rows. Settings that cannot work are refused here."""
         steps = max(1, round(rows / sum(self._schedule(recipe)[1].values())))
-        warm_up = recipe.build_config().warmup_steps
+        warm_up = recipe.build_config().warmup_steps or 0
         scaled = {"warmup_steps": round(warm_up * steps / self._steps)} if warm_up >= 1 else {}
         return recipe.override(max_steps=steps, **scaled)
 
@@ -89,6 +91,7 @@ class Trials:
         with tempfile.TemporaryDirectory() as scratch:
             trainer = self._trainer(recipe, scratch)
         planner, args = trainer.setup.plan()[1].planner, trainer.args
+        self._batch_size = args.per_device_train_batch_size
         steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * planner.steps_per_epoch)
         draws: Counter[str] = Counter()
         for step in range(_PLANNED_STEPS):
@@ -138,7 +141,8 @@ class Trials:
     def _trainer(self, recipe: Recipe, folder: str) -> MultiTaskTrainer:
         config = recipe.override(output_dir=folder, **_NOT_FOR_TRIALS).build_config()
         if not config.load_best_model_at_end:
-            config.save_strategy = type(config.save_strategy).NO
+            config.save_strategy = SaveStrategy.NO
+        config.per_device_train_batch_size = config.per_device_train_batch_size or self._batch_size
         tasks = self._tasks(recipe)
         data = {split: {t.name: rows[t.name] for t in tasks if t.name in rows} for split, rows in self.data.items()}
         prepared = PreparedRecipe(

@@ -45,11 +45,13 @@ class DataSource:
             raise UserError(f"Task {min(unlabelled)!r} has no labelled rows. Check its data, or leave the task out.")
         return np.concatenate(found)
 
-    def some_targets(self, task: Task, rows: int = 4096) -> torch.Tensor:
-        """The targets of a fixed random sample of the labelled rows."""
+    def sample(self, rows: int) -> np.ndarray:
+        """The numbers of a fixed random sample of the labelled rows, in rising order."""
         known = self.labelled_rows
-        sample = np.random.default_rng(0).choice(known, min(rows, len(known)), replace=False)
-        return self.rows.take(np.sort(sample)).targets[task.name]
+        return np.sort(np.random.default_rng(0).choice(known, min(rows, len(known)), replace=False))
+
+    def some_targets(self, task: Task, rows: int = 4096) -> torch.Tensor:
+        return self.rows.take(self.sample(rows)).targets[task.name]
 
     def prior_loss(self, task: Task) -> float:
         return task.spec.prior_loss(task, torch.cat([rows.targets[task.name] for rows in self.scan()]))

@@ -16,6 +16,7 @@ from ..storage.atomic_write import writing
 from ..tasks import Task
 from . import adapters, probe, vocabulary
 from .heads import stock_model
+from .mean_pooling import MeanPoolingHead
 from .network import MultiTaskNetwork
 from .padded import Padding
 
@@ -59,7 +60,21 @@ def _tokenizer(model: MultiTaskNetwork, task: Task, given: PreTrainedTokenizerBa
 @torch.no_grad()
 def _stock(model: MultiTaskNetwork, task: Task, shared: Mapping[str, Tensor]) -> PreTrainedModel:
     head = model.head(task.name)
-    stock = stock_model(task, model.backbone).to(model.backbone.dtype).eval()
+    if isinstance(head, MeanPoolingHead):
+        stock = head.as_stock(task, model.backbone, shared)
+    else:
+        stock = _with_stock_head(model, task, shared)
+    if head.alignment is not None:
+        table = stock.get_input_embeddings().weight
+        table.copy_(table @ head.alignment.weight.T.to(table))
+    if model.bottleneck is not None:
+        model.bottleneck.fold_into(stock, torch.ones((1, 1, 2) if task.spec.reads == "sequences" else (1, 2)).long())
+    return stock
+
+
+def _with_stock_head(model: MultiTaskNetwork, task: Task, shared: Mapping[str, Tensor]) -> PreTrainedModel:
+    head = model.head(task.name)
+    stock = stock_model(task, model.backbone.config).to(model.backbone.dtype).eval()
     stock.config.use_cache = task.spec.language_model  # `Trainer` turns it off
     if stock.can_generate():
         stock.generation_config = copy.deepcopy(head.stock.generation_config)
@@ -73,9 +88,4 @@ def _stock(model: MultiTaskNetwork, task: Task, shared: Mapping[str, Tensor]) ->
             layer, _, attribute = name.rpartition(".")
             setattr(stock.get_submodule(layer), attribute, torch.nn.Parameter(parameter.clone()))
     stock.load_state_dict({name: state[name] for name in stock.state_dict()})
-    if head.alignment is not None:
-        table = stock.get_input_embeddings().weight
-        table.copy_(table @ head.alignment.weight.T.to(table))
-    if model.bottleneck is not None:
-        model.bottleneck.fold_into(stock, torch.ones((1, 1, 2) if task.spec.reads == "sequences" else (1, 2)).long())
     return stock

@@ -1,13 +1,24 @@
 """The backbones that can read packed rows, and what each needs for that."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from . import relative
+
+
+@dataclass(frozen=True)
+class PostNormLayers:
+    """Where an encoder keeps what an export of mean pooling sets. Paths are within a layer, but `stack` and `head`."""
+
+    stack: str = "encoder.layer"
+    value_path: tuple[str, str] = ("attention.self.value", "attention.output.dense")
+    last_norm: str = "output.LayerNorm"
+    head: tuple[str, str] = ("classifier.dense", "classifier.out_proj")  # the stock classifier's two linear layers
+    head_is_tanh: bool = True  # or else ReLU or GELU lies between them
 
 
 @dataclass(frozen=True)
@@ -19,14 +30,27 @@ class Family:
     # Replacements for the methods that would relate every token of the packed batch to every other.
     forwards: Callable[[Any], dict[nn.Module, Callable[..., Any]]] | None = None
     splits_by_row: bool = True  # otherwise weight gradients can be told apart by part only
+    layers: PostNormLayers | None = None
 
 
 _BERT = Family("encoder.layer.{last}.attention.output", "encoder.layer.{last}.attention.self")
 _DECODER = Family(reads_last_token=True)
 _FAMILIES = {
-    **dict.fromkeys(("BertModel", "RobertaModel", "XLMRobertaModel", "CamembertModel", "ElectraModel"), _BERT),
+    "BertModel": replace(_BERT, layers=PostNormLayers(head=("bert.pooler.dense", "classifier"))),
+    **dict.fromkeys(("RobertaModel", "XLMRobertaModel", "CamembertModel"), replace(_BERT, layers=PostNormLayers())),
+    "ElectraModel": replace(_BERT, layers=PostNormLayers(head_is_tanh=False)),
     **dict.fromkeys(("GPT2Model", "LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model"), _DECODER),
-    "DistilBertModel": Family("transformer.layer.{last}.sa_layer_norm", "transformer.layer.{last}.attention"),
+    "DistilBertModel": Family(
+        "transformer.layer.{last}.sa_layer_norm",
+        "transformer.layer.{last}.attention",
+        layers=PostNormLayers(
+            "transformer.layer",
+            ("attention.v_lin", "attention.out_lin"),
+            "output_layer_norm",
+            ("pre_classifier", "classifier"),
+            head_is_tanh=False,
+        ),
+    ),
     "ModernBertModel": Family(),
     "MPNetModel": Family(tail="encoder.layer.{last}.attention.LayerNorm", forwards=relative.mpnet),
     "DebertaV2Model": Family(tail=_BERT.tail, forwards=relative.deberta, splits_by_row=False),

@@ -15,6 +15,7 @@ from transformers import AutoModel, PreTrainedModel
 
 from .. import compat, kernels
 from ..errors import UserError
+from ..gradients.shards import full_tensor
 from ..tasks import Task
 from .adapters import stock_name
 
@@ -97,6 +98,8 @@ def backbone_of(model: PreTrainedModel) -> PreTrainedModel:
 
 
 class Head(nn.Module):
+    _initial_weights: Tensor | None = None
+
     def __init__(self, stock: PreTrainedModel, backbone: PreTrainedModel) -> None:
         """Share `stock`'s own layers, tying to `backbone` what it ties to its own. `stock` itself stays whole."""
         super().__init__()
@@ -114,7 +117,7 @@ class Head(nn.Module):
     @classmethod
     def new(cls, task: Task, backbone: PreTrainedModel) -> Head:
         with torch.device("meta"):
-            stock = stock_model(task, backbone)
+            stock = stock_model(task, backbone.config)
         parts = backbone_parts(stock, backbone)
         layers = list(nn.ModuleList(child for name, child in stock.named_children() if name not in parts).modules())
         base = set(nn.ModuleList(getattr(stock, name) for name in parts).parameters())
@@ -129,17 +132,28 @@ class Head(nn.Module):
         for module in (*layers, stock):
             getattr(module, "reset_parameters", lambda: None)()
             compat.init_weights(stock, module)
-        return cls(stock, backbone).to(backbone.device, backbone.dtype)
+        head = cls(stock, backbone).to(backbone.device, backbone.dtype)
+        head.note_initial_weights(task)
+        return head
+
+    def note_initial_weights(self, task: Task) -> None:
+        if layer := self.output_layer(task):
+            self._initial_weights = layer.weight.detach()[0].to("cpu", copy=True)
+
+    def is_new(self, task: Task) -> bool:
+        """Whether nothing has been trained or loaded into it. Under FSDP, every rank must call this."""
+        layer, initial = self.output_layer(task), self._initial_weights
+        return layer is not None and initial is not None and torch.equal(full_tensor(layer.weight)[0].cpu(), initial)
 
     @property
     def pools_by_mean(self) -> bool:
         return getattr(self.stock.config, "classifier_pooling", None) == "mean"
 
-    def untrained_bias(self, outputs: int) -> nn.Parameter | None:
-        """The output layer's bias, if it has one that is to be trained and is still all zeros."""
+    def output_layer(self, task: Task) -> nn.Linear | None:
+        """The linear layer that gives the task's logits, unless that is a language model's."""
+        outputs = None if task.spec.language_model else task.spec.outputs(task)
         layers = [m for m in self.stock.modules() if isinstance(m, nn.Linear) and m.out_features == outputs]
-        bias = layers[-1].bias if layers else None
-        return bias if bias is not None and bias.requires_grad and not bias.any() else None
+        return layers[-1] if layers else None
 
     @property
     def proxies(self) -> list[BackboneProxy]:
@@ -178,9 +192,9 @@ def _shallow(stock: PreTrainedModel) -> PreTrainedModel:
     return twin
 
 
-def stock_model(task: Task, backbone: PreTrainedModel) -> PreTrainedModel:
+def stock_model(task: Task, backbone_config: Any) -> PreTrainedModel:
     """A new stock model for the task, of the backbone's architecture."""
-    config = copy.deepcopy(backbone.config)
+    config = copy.deepcopy(backbone_config)
     if reason := task.spec.unfit_for(config):
         raise cannot_serve(task, config, reason)
     for name, value in task.spec.head_config(task).items():

@@ -23,6 +23,7 @@ from . import adapters, vocabulary
 from .families import first_position
 from .generation import settle_generation
 from .heads import Head, backbone_of, refusing, stock_model
+from .mean_pooling import choose_pooling, refuse_pooling_layer
 from .model import MultiTaskModel
 
 logger = logging.getLogger("hf_mtl")
@@ -39,8 +40,9 @@ def assemble(
     init_kwargs: Mapping[str, Any],
     peft_config: Any = None,
     bottleneck: int | None = None,
+    pooling: str = "stock",
 ) -> MultiTaskModel:
-    """The returned model's tasks have their `max_length` filled in."""
+    """The returned model's tasks have their `max_length` and `pooling` filled in."""
     as_published = tokenizer is None and hub.is_remote(model)
     if isinstance(model, MultiTaskModel):
         backbone, tokenizer = model.backbone, tokenizer or model.tokenizer
@@ -61,6 +63,7 @@ def assemble(
             "with peft_config=."
         )
     require_one_device(model if isinstance(model, nn.Module) else backbone)
+    refuse_pooling_layer(backbone.config)
     _settle_attention(backbone)
     if tokenizer is None and any(task.text != "input_ids" for task in tasks):
         tokenizer = _load_tokenizer(backbone.name_or_path, tasks, init_kwargs)
@@ -78,6 +81,11 @@ def assemble(
         if not tokenizer.is_fast and any(task.spec.per_word for task in tasks):
             raise UserError("Tagging needs a tokenizer that reports offsets. Use one with a tokenizer.json.")
     tasks = [dataclasses.replace(task, max_length=_max_length(task, max_length, backbone, tokenizer)) for task in tasks]
+    if pooling == "auto" and (bottleneck or getattr(model, "bottleneck", None)):
+        pooling = "stock"
+    known = {task.name: task.pooling or "stock" for task in getattr(model, "tasks", ())}
+    for task in tasks:
+        task.pooling = known.get(task.name) or choose_pooling(task, backbone, pooling)
     _restore_pooler(backbone, tasks)
     vocabulary.hold_padding_embedding(backbone)
     assembled = model if isinstance(model, MultiTaskModel) else MultiTaskModel(backbone, [])
@@ -229,5 +237,5 @@ def _restore_pooler(backbone: PreTrainedModel, tasks: Sequence[Task]) -> None:
     """A backbone taken from a tagger or a language model has no pooler, which BERT's row heads read."""
     if getattr(backbone, "pooler", True) is None and (whole := [task for task in tasks if not task.spec.per_word]):
         with refusing(whole[0], backbone.config, "making its head"):
-            backbone.pooler = stock_model(whole[0], backbone).base_model.pooler
+            backbone.pooler = stock_model(whole[0], backbone.config).base_model.pooler
         backbone.to(backbone.device)

@@ -22,6 +22,7 @@ from ..tasks.base import ABSENT
 from .attention import to_device
 from .families import family
 from .heads import Head, refusing
+from .mean_pooling import MeanPoolingHead
 from .packed import HeadTokens, PackedPass
 from .padded import Padding, padded_outputs
 from .transfer import Bottleneck, align, new_alignment
@@ -74,8 +75,7 @@ class MultiTaskNetwork(nn.Module):
             self.tasks[self._position(task.name)] = task
         else:
             shared = self.language_head(task) if task.spec.language_model else None
-            with refusing(task, self.config, "making its head"):
-                self.heads.append(shared or head or Head.new(task, self.backbone))
+            self.heads.append(shared or head or self.new_head(task))
             self.tasks.append(task)
         self.probed.clear()
         if task.covariance_alignment and self.head(task.name).alignment is None:
@@ -83,6 +83,15 @@ class MultiTaskNetwork(nn.Module):
             self.head(task.name).alignment = new_alignment(self.backbone)
         if self.bottleneck is not None:
             self.set_bottleneck(self.bottleneck.down.out_features)
+
+    def new_head(self, task: Task) -> Head:
+        with refusing(task, self.config, "making its head"):
+            return MeanPoolingHead(task, self.backbone) if task.pooling == "mean" else Head.new(task, self.backbone)
+
+    def reset_head(self, task: Task) -> None:
+        """Give the task a new head, for the pooling that it has now."""
+        self.heads[self._position(task.name)] = self.new_head(task)
+        self.set_task(task)
 
     def drop_task(self, name: str) -> None:
         """Remove a task and its head. The others answer as before."""
@@ -94,6 +103,8 @@ class MultiTaskNetwork(nn.Module):
     def set_bottleneck(self, width: int) -> None:
         """Let all heads read the backbone's output through this many shared directions."""
         self._require_plain_heads("bottleneck", self.tasks)
+        if any(task.pooling == "mean" for task in self.tasks):
+            raise UserError("A bottleneck could not be folded into the export of mean pooling. Set pooling to 'stock'.")
         if not 0 < width <= self.config.hidden_size:
             raise UserError(f"Set bottleneck between 1 and the model's width, {self.config.hidden_size}, not {width}.")
         self.bottleneck = self.bottleneck or Bottleneck(self.backbone, width)

@@ -30,12 +30,12 @@ _CONFIG_FIELDS = """
     remove_unused_columns label_names train_sampling_strategy length_column_name ddp_find_unused_parameters
     ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph ddp_backend ddp_timeout fsdp fsdp_config deepspeed
     debug skip_memory_metrics do_train do_eval do_predict resume_from_checkpoint local_rank max_length
-    model_init_kwargs bottleneck overwrite_output_dir sampler loss_scaling gradient_method noise_method
-    trusted_finish trusted_holdout tuning_free_l2
+    model_init_kwargs bottleneck pooling head_init head_learning_rate_factor tune_thresholds overwrite_output_dir
+    sampler loss_scaling gradient_method noise_method trusted_finish trusted_holdout tuning_free_l2
 """
 _TASK_FIELDS = """
     name kind text text_pair label role weight metric labels class_weights batch_size max_length noise_method
-    clean_validation label_format question prefix covariance_alignment prompt_format
+    clean_validation label_format question prefix covariance_alignment prompt_format pooling
 """
 
 

@@ -122,6 +122,7 @@ def run(recipe: Recipe) -> tuple[MultiTaskTrainer, dict[str, float]]:
             *(name, rows, len(prepared.files["train"][name])),
         )
     trainer = prepared.build_trainer()
+    trainer.setup.test_dataset = prepared.data["test"]
     with trainer.checkpointer.run_folder.held():
         trainer.checkpointer.run_folder.refuse_foreign_results()
         with trainer.checkpointer.interruption.deferred():  # a trained model is saved before Ctrl-C has its way

@@ -37,6 +37,9 @@ class Record:
     base_model: str | None = None  # a Hub id
     datasets: dict[str, dict[str, str]] = field(default_factory=dict)  # Hub ids, by task and split
     scores: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)  # by task, split and metric
+    baselines: dict[str, dict[str, dict[str, dict[str, float]]]] = field(
+        default_factory=dict
+    )  # by task, split, baseline, metric
     methods: list[tuple[str, str, str]] = field(default_factory=list)  # setting, choice, citation
     settings: dict[str, Any] = field(default_factory=dict)
     name: str | None = None

@@ -24,12 +24,18 @@ _BATCH_ROWS = 64
 
 
 def gathered_logits(
-    model: MultiTaskModel, source: RowSource, tasks: Sequence[Task], process_group: ProcessGroup, batch_size: int | None
+    model: MultiTaskModel,
+    source: RowSource,
+    tasks: Sequence[Task],
+    process_group: ProcessGroup,
+    batch_size: int | None = None,
+    index: np.ndarray | None = None,
 ) -> dict[str, Tensor]:
-    """Each task's logits. Every row counts on exactly one rank."""
-    local = np.array_split(np.arange(len(source)), process_group.size)[process_group.rank]
+    """Each task's logits for the rows `index`, by default all. Every row counts on exactly one rank."""
+    index = np.arange(len(source)) if index is None else index
+    local = np.array_split(index, process_group.size)[process_group.rank]
     # FSDP needs equally many passes on all ranks, so a rank that is one row short runs a spare one.
-    spare = np.zeros(-(-len(source) // process_group.size) - len(local), dtype=np.int64)
+    spare = np.zeros(-(-len(index) // process_group.size) - len(local), dtype=np.int64)
     logits = row_logits(model, source, tasks, batch_size, np.concatenate([local, spare]), len(spare))
     reshard(model)
     shards = process_group.gather(logits)

@@ -42,6 +42,7 @@ _SETTINGS: dict[str, tuple[Any, str]] = {
     "question": (str | None, "a column name"),
     "prefix": (str, "a text"),
     "prompt_format": (Literal["chat", "plain"] | None, "'chat' or 'plain'"),
+    "pooling": (Literal["mean", "stock"] | None, "'mean' or 'stock'"),
     "covariance_alignment": (bool, "true or false"),
     "clean_validation": (bool, "true or false"),
     "label_format": (Literal["names", "indices", "multi_hot"] | None, "'names', 'indices' or 'multi_hot'"),
@@ -74,6 +75,7 @@ class Task:
         covariance_alignment: Learn a square map of the token embeddings for this task alone.
         prompt_format: Whether causal_lm takes a text as a user's turn in the chat template (`"chat"`), or as it is
             (`"plain"`).
+        pooling: Overrides the run's: `"mean"` for a linear head on the mean hidden state, or `"stock"`.
     """
 
     name: str
@@ -95,6 +97,7 @@ class Task:
     prefix: str = ""
     covariance_alignment: bool = False
     prompt_format: str | None = None
+    pooling: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not _NAME.fullmatch(self.name) or _LOG_PREFIX.match(self.name):
@@ -160,7 +163,7 @@ class Task:
             raise UserError(f"Task {data['name']!r} has the custom kind {kind!r}. Pass its object in `kinds=[...]`.")
         if kind == "causal_lm":
             data = {"prompt_format": "plain", **data}  # up to 0.2.0, no text went through the template
-        return cls(**{**data, "kind": custom.get(str(kind), kind)})
+        return cls(**{"pooling": "stock", **data, "kind": custom.get(str(kind), kind)})
 
 
 class TaskKind:

@@ -8,7 +8,7 @@ from typing import Any
 from transformers import TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 
-from ..config import MultiTaskConfig
+from ..config import PLAIN_SETTINGS, MultiTaskConfig
 from ..data.writing import check_folder
 from ..errors import UserError
 
@@ -17,6 +17,7 @@ logger = logging.getLogger("hf_mtl")
 _NO_LOADER = "rows are tokenised once and drawn inside each step, without a data loader"
 _OWN_EVALUATION = "each task is evaluated whole, on its own label column"
 
+_HEADS = ("pooling", "head_init", "head_learning_rate_factor", "tune_thresholds")
 _GENERATION = ("generation_max_length", "generation_num_beams", "generation_config")
 
 _REFUSED = {
@@ -73,6 +74,7 @@ def check_stock_arguments(args: TrainingArguments) -> None:
     _check_arguments(args, _REFUSED)
     if isinstance(args, MultiTaskConfig):  # in any other class, fields of these names are the script's own
         _refuse_set(args, ("max_length", "bottleneck", "model_init_kwargs"), "with tasks")
+        _refuse_set(args, [name for name in _HEADS if getattr(args, name) != PLAIN_SETTINGS[name]], "with tasks")
 
 
 def is_overridden(trainer: Any, method: str) -> bool:

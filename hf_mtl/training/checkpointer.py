@@ -28,6 +28,8 @@ from .interruption import SIGNALS, Interruption
 
 logger = logging.getLogger("hf_mtl")
 
+type IdentityOf = Callable[[Path], RunIdentity]  # the run that would resume this checkpoint
+
 # What loading an optimiser's state would overwrite, under the names of `TrainingArguments`.
 _HYPERPARAMETERS = {
     "initial_lr": "learning_rate",
@@ -48,7 +50,7 @@ class Checkpointer:
         self._is_sharded = is_sharded
         self._source, self._is_stock = model.config.name_or_path, not isinstance(model, MultiTaskModel)
         self._run_folder: RunFolder | None = None
-        self._resumed: Path | None = None
+        self.resumed: Path | None = None
         self.interruption = Interruption()
         self.resumable_step: int | None = None  # of this run's last checkpoint with an optimiser
 
@@ -61,22 +63,18 @@ class Checkpointer:
     # Starting and stopping
 
     @contextmanager
-    def training(
-        self, folder: Path, resume: str | bool | None, identity: Callable[[], RunIdentity]
-    ) -> Iterator[Path | None]:
+    def training(self, folder: Path, resume: str | bool | None, identity: IdentityOf) -> Iterator[Path | None]:
         """Hold the folder, and put off Ctrl-C and SIGTERM. Gives the checkpoint to resume, if any."""
         with self.run_folder.held(folder):
-            self._resumed = self._find(resume, identity()) if resume else None
-            self.run_folder.start(self._resumed)
+            self.resumed = None
+            if resume:
+                self.resumed = self.run_folder.to_resume(None if isinstance(resume, bool) else Path(resume))
+                _refuse(self.resumed, identity(self.resumed).changes(read_json(self.resumed / IDENTITY)))
+                logger.info("Resuming from %s.", self.resumed)
+            self.run_folder.start(self.resumed)
             self.resumable_step = None
             with self.interruption.deferred():
-                yield self._resumed
-
-    def _find(self, resume: str | bool, identity: RunIdentity) -> Path:
-        checkpoint = self.run_folder.to_resume(None if isinstance(resume, bool) else Path(resume))
-        _refuse(checkpoint, identity.changes(read_json(checkpoint / IDENTITY)))
-        logger.info("Resuming from %s.", checkpoint)
-        return checkpoint
+                yield self.resumed
 
     @property
     def is_interrupted(self) -> bool:
@@ -156,7 +154,7 @@ class Checkpointer:
     # Loading
 
     def saved_step_state(self) -> dict[str, Any] | None:
-        return None if self._resumed is None else read_run_state(self._resumed)
+        return None if self.resumed is None else read_run_state(self.resumed)
 
     def load_optimizer(self, checkpoint: Path, optimizer: Any, scheduler: Any) -> None:
         state = read_tensors(checkpoint / OPTIMIZER_NAME)

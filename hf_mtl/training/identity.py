@@ -18,7 +18,7 @@ _BATCH = "the global batch"
 _SETTINGS = (
     *("seed", "data_seed", "train_sampling_strategy", "label_smoothing_factor", "max_grad_norm", "neftune_noise_alpha"),
     *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps"),
-    *("optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
+    *("optim_args", "head_learning_rate_factor", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
 )
 _PLAIN_PROMPTS = "up to 0.2.0 prompts were read with prompt_format 'plain', so set that to resume such a run"
 _ADAPTER_SETTINGS = ("r", "lora_alpha", "lora_dropout", "use_rslora")

@@ -14,14 +14,14 @@ from ..step.resolving import Methods
 _SETTINGS = (
     *("learning_rate", "lr_scheduler_type", "warmup_steps", "optim", "weight_decay", "max_grad_norm"),
     *("per_device_train_batch_size", "gradient_accumulation_steps", "world_size", "label_smoothing_factor"),
-    *("bf16", "fp16", "seed"),
+    *("head_init", "head_learning_rate_factor", "bf16", "fp16", "seed"),
 )
 _SPEEDS = ("runtime", "samples_per_second", "steps_per_second", "model_preparation_time")
 
 
 def settings(args: MultiTaskConfig, steps: int) -> dict[str, Any]:
     values = args.to_dict() | {"world_size": args.world_size}
-    return {"steps": steps} | {name: values[name] for name in _SETTINGS}
+    return {"steps": steps} | {name: values.get(name, getattr(args, name)) for name in _SETTINGS}
 
 
 def methods(resolved: Methods, noisy_tasks: Sequence[NoisyTask]) -> list[tuple[str, str, str]]:

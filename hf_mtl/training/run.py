@@ -15,6 +15,8 @@ from ..config import MultiTaskConfig
 from ..step.objective import Objective
 from ..step.stages import StageScheduler, plan_stages
 from ..step.train_step import TrainStep
+from .defaults import log_chosen
+from .heads import HEADS_GROUP
 from .learning_rates import StageLearningRates
 from .setup import Setup
 
@@ -55,6 +57,7 @@ class TrainingRun:
     def begin(self, model: nn.Module, decayed: Collection[str], saved_state: dict[str, Any] | None) -> None:
         """`decayed` names the parameters that weight decay would act on."""
         self._model = model
+        log_chosen(self._args)
         self.methods.log()
         for noisy in self._setup.noisy_tasks:
             logger.info(
@@ -100,6 +103,10 @@ class TrainingRun:
             state.num_input_tokens_seen += int(step.objective.process_group.sum(torch.tensor(tokens)))
         loss = torch.tensor(math.nan if result.non_finite else result.loss, device=args.device)
         return loss, 6.0 * tokens * self._dense_parameters
+
+    def before_optimizer(self, optimizer: Any) -> None:
+        rates = [float(group["lr"]) for group in optimizer.param_groups if not group.get(HEADS_GROUP)]
+        self.step.before_optimizer(max(rates))
 
     def clip_gradients(self) -> Tensor | None:
         """The store clips faster than torch, while `.grad` is as it has left it."""

@@ -46,6 +46,7 @@ class Setup(ABC):
         self.tasks: list[Task] = []
         self.sources: list[DataSource] = []
         self.trusted = TrustedData([], {})
+        self.test_dataset: Mapping[str, Any] = {}  # by task; if set before training, it gets baselines too
         self.noisy_tasks: list[NoisyTask] = []
         self._trusted_rows: Mapping[str, RowSource] = {}
         self._noise_settings: Any = None
@@ -75,6 +76,24 @@ class Setup(ABC):
 
     # Training
 
+    def resuming(self, checkpoint: Path) -> RunIdentity:
+        """Take what is left open from the checkpoint. Returns what must then agree with it."""
+        return self.identity()
+
+    def start_heads(self, checkpoint: Path | None) -> None:  # noqa: B027
+        """Called before the first step, with the model on its device."""
+
+    def finish_heads(self) -> bool:
+        """Called after the last step, with the weights that are kept. Returns whether it has changed them."""
+        return False
+
+    def split_parameter_groups(self, optimizer: torch.optim.Optimizer) -> None:  # noqa: B027
+        """Called with an optimiser that `Trainer` has just made."""
+
+    @abstractmethod
+    def choose_settings(self) -> None:
+        """Fill in the settings that the user has left open."""
+
     @abstractmethod
     def check_settings(self) -> None:
         """Refuse what cannot be honoured."""
@@ -101,6 +120,7 @@ class Setup(ABC):
         return loader, resolve_methods(self.args, loader, [task.name for task in self.tasks], frozen_backbone=frozen)
 
     def _follow_arguments(self) -> None:
+        self.choose_settings()
         self.check_settings()
         for name, value in self._constructed_with.items():
             if getattr(self.args, name) != value:

@@ -20,9 +20,11 @@ from ..batching.collating import CollatedRows, as_task_batch, fetch, is_packable
 from ..batching.loader import Loader, TrainerBatch, TrainerLoader
 from ..batching.rows import RowSource
 from ..batching.sources import DataSource
+from ..config import fill_in, plain_settings
 from ..errors import UserError
 from ..gradients.shards import reshard
 from ..modeling.families import family
+from ..modeling.mean_pooling import refuse_pooling_layer
 from ..options import is_one_of
 from ..sampling.draw_log import Draw
 from ..step.model_objective import ModelObjective
@@ -59,6 +61,9 @@ class StockSetup(Setup):
             and is_one_of(args.gradient_method, "auto", "sum")
         )
 
+    def choose_settings(self) -> None:
+        fill_in(self.args, plain_settings(self.args))
+
     def check_settings(self) -> None:
         check_stock_arguments(self.args)
         if self._is_plain:
@@ -76,6 +81,7 @@ class StockSetup(Setup):
 
     def trainer_arguments(self, given: dict[str, Any]) -> dict[str, Any]:
         args = self.args
+        self.choose_settings()
         self.check_settings()
         if args.metric_for_best_model == "score" and (args.best_metric_is_default or not given["compute_metrics"]):
             args.metric_for_best_model, args.greater_is_better = self.best_metric, False
@@ -89,6 +95,7 @@ class StockSetup(Setup):
         trainer = self.trainer
         if trainer.train_dataset is None:
             return [], {}
+        refuse_pooling_layer(trainer.model.config)
         without_peft(trainer.model).use_kernels = False  # as in every backbone
         self.tasks = [task] = [stock_task(trainer.model, lambda: self._sample)]
         self.check_settings()

@@ -22,7 +22,7 @@ from .tokens import Tokenizer
 logger = logging.getLogger("hf_mtl")
 
 _SOLE_TASK = "task"
-_FIXED_BY_TRAINING = ("kind", "labels")
+_FIXED_BY_TRAINING = ("kind", "labels", "pooling")
 
 
 def declared_tasks(

@@ -3,12 +3,14 @@
 import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from datasets import Dataset
 from torch import Tensor, nn
 from transformers import EarlyStoppingCallback, set_seed
 from transformers.trainer_utils import PredictionOutput
@@ -18,22 +20,36 @@ from ..batching.loader import Loader
 from ..batching.rows import RowSource
 from ..batching.sources import DataSource
 from ..checks import check_data, enforce
+from ..config import fill_in
 from ..errors import UserError, unknown
+from ..gradients.shards import local
+from ..modeling.adapters import has_adapter
 from ..modeling.loading import assemble, saved_model
+from ..modeling.mean_pooling import choose_pooling
 from ..modeling.model import MultiTaskModel
+from ..reporting.card import Record
+from ..reporting.logs import by_task
 from ..sampling.draw_log import Draw, write_draws
+from ..step.model_outputs import gathered_logits
 from ..step.task_objective import TaskObjective
-from ..storage.formats import versioned
+from ..storage.formats import read_json, versioned
 from ..tasks import Task, describe
-from . import task_data
+from . import defaults, task_data
 from .arguments import check_task_arguments, refuse_overrides
 from .evaluation import EvaluationSet
 from .evaluator import Evaluator
+from .heads import give_heads_their_rate, restoring, start_as_probes, start_at_prior
+from .identity import RunIdentity
+from .record import finite_scores
 from .setup import Setup
+from .thresholds import best_logit_cut
 from .tokens import Tokenizer
 from .trusted_data import TrustedData
 
 logger = logging.getLogger("hf_mtl")
+
+_ARGUMENTS = "training_args.json"
+_THRESHOLD_ROWS = 2048
 
 
 class TaskSetup(Setup):
@@ -44,6 +60,12 @@ class TaskSetup(Setup):
         self._peft_config = peft_config
         self._declared = tasks
         self._data_is_checked = data_is_checked
+        self._of_checkpoint: dict[str, Any] = {}
+
+    def choose_settings(self) -> None:
+        model = getattr(self.trainer, "model", None)
+        self._facts.config = self._facts.config if model is None else model.config
+        fill_in(self.args, defaults.choose(self.args, self._facts) | self._of_checkpoint)
 
     def check_settings(self) -> None:
         check_task_arguments(self.args)
@@ -67,6 +89,8 @@ class TaskSetup(Setup):
         if not self._data_is_checked:
             enforce(check_data(self.tasks, train, validation))
         self._collators = given["data_collator"]
+        self._facts = self._run_facts(train, validation)
+        self.choose_settings()
         self._assemble = partial(
             assemble,
             tasks=self.tasks,
@@ -75,6 +99,7 @@ class TaskSetup(Setup):
             init_kwargs=args.model_init_kwargs or {},
             peft_config=self._peft_config,
             bottleneck=args.bottleneck,
+            pooling=args.pooling,
         )
         set_seed(args.seed)  # for the new heads
         if model is not None:
@@ -84,6 +109,18 @@ class TaskSetup(Setup):
                 optimizer.param_groups[0]["params"] += [p for p in model.parameters() if p not in earlier]
         datasets = {"train_dataset": train or None, "eval_dataset": validation or None}
         return given | datasets | {"model": model, "data_collator": None}
+
+    def _run_facts(self, train: Mapping[str, Dataset], validation: Mapping[str, Dataset]) -> defaults.RunFacts:
+        primary = [task for task in self.tasks if task.primary]
+        trusted = task_data.by_task("trusted_dataset", self.trainer.trusted_dataset, self.tasks)
+        is_noisy = any(task.name in trusted and not task.clean_validation for task in self.tasks)
+        rows = {id(train[task.name]): len(train[task.name]) for task in primary if task.weight and task.name in train}
+        return defaults.RunFacts(
+            rows=sum(rows.values()),
+            has_validation=any(task.name in validation for task in primary) and not is_noisy,
+            generates=any(task.spec.language_model for task in primary),
+            uses_adapter=self._peft_config is not None,
+        )
 
     def load_data(self) -> None:
         trainer, model = self.trainer, self.trainer.model
@@ -95,9 +132,10 @@ class TaskSetup(Setup):
             model.tokenizer, trainer.process_group, self.args.local_process_index, self.args.output_dir
         )
         self.evaluator = Evaluator(self.args, self.tasks, self._tokenizer, trainer.process_group)
+        self._facts.uses_adapter = has_adapter(model.backbone)
         self._prepare_validation()
         super().load_data()
-        self._start_new_heads(model)
+        start_at_prior(model, self.sources)
 
     def _prepare_validation(self) -> None:
         trainer, args = self.trainer, self.args
@@ -131,18 +169,80 @@ class TaskSetup(Setup):
 
     def init_model(self, model: nn.Module) -> MultiTaskModel:
         assembled = self._assemble(model)
-        self._start_new_heads(assembled)
+        start_at_prior(assembled, self.sources)
         return assembled
 
-    @torch.no_grad()
-    def _start_new_heads(self, model: MultiTaskModel) -> None:
-        """A bias moves slowly, so a head that starts far from its labels' average would bend the backbone instead."""
-        for source in self.sources:
-            for task in source.tasks:
-                if (bias := model.head(task.name).untrained_bias(task.spec.outputs(task))) is None:
+    def resuming(self, checkpoint: Path) -> RunIdentity:
+        self._of_checkpoint = defaults.of_checkpoint(read_json(checkpoint / _ARGUMENTS))
+        self.choose_settings()
+        model, options = self.trainer.model, self._assemble.keywords
+        if self.args.pooling != options["pooling"] and self.trainer.optimizer is None:
+            options["pooling"] = self.args.pooling
+            for task, declared in zip(self.tasks, options["tasks"], strict=True):
+                pooling = choose_pooling(declared, model.backbone, self.args.pooling)
+                if pooling != task.pooling and model.head(task.name).is_new(task):
+                    task.pooling = pooling
+                    model.reset_head(task)
+        return self.identity()
+
+    def start_heads(self, checkpoint: Path | None) -> None:
+        trainer, model = self.trainer, self.trainer.model
+        baselines = {} if checkpoint is None else Record.read(checkpoint).baselines
+        if checkpoint is None and self.args.head_init == "linear_probe":
+            with trainer.accelerator.autocast():
+                probed = start_as_probes(model, self.sources, trainer.process_group)
+            baselines = self._frozen_baselines(probed)
+        model.record.baselines = baselines
+
+    def _frozen_baselines(self, probed: Sequence[str]) -> dict[str, Any]:
+        """The scores of the heads that are linear probes, before the backbone has moved."""
+        model, found = self.trainer.model, {}  # type: ignore[var-annotated]
+        splits = {"validation": self.trainer.eval_dataset, "test": self.test_dataset}
+        with restoring([bias for _, bias in self._thresholded()]) if probed else nullcontext():
+            for split, given in splits.items():
+                if not (data := {name: given[name] for name in probed if name in (given or {})}):
                     continue
-                if (start := task.spec.starting_bias(task, source.some_targets(task))) is not None:
-                    bias.copy_(start)
+                if not found:
+                    self.finish_heads()
+                rows = self._validation if split == "validation" else None
+                rows = rows if rows and len(data) == len(given) else self.evaluator.prepare(data, split, quiet=True)
+                scores = self.evaluator.score(model, rows, "", autocast=self.trainer.accelerator.autocast)[1]
+                for name, metrics in by_task(finite_scores(scores, ""), list(data)).items():
+                    found.setdefault(name, {})[split] = {"frozen": metrics}
+        return found
+
+    def _thresholded(self) -> list[tuple[Task, Tensor]]:
+        """The trained multi-label tasks, with their output biases."""
+        tasks = [task for source in self.sources for task in source.tasks if task.kind == "multi_label"]
+        layers = [(task, self.trainer.model.head(task.name).output_layer(task)) for task in tasks]
+        return [
+            (task, layer.bias)
+            for task, layer in layers
+            if self.args.tune_thresholds and layer and layer.bias is not None and layer.bias.requires_grad
+        ]
+
+    def finish_heads(self) -> bool:
+        """Cut multi-label scores where the validation rows, or else some training rows, get the best F1."""
+        model, process_group, size = (
+            self.trainer.model,
+            self.trainer.process_group,
+            self.args.per_device_eval_batch_size,
+        )
+        for task, bias in (thresholded := self._thresholded()):
+            if self._validation is not None and task.name in self._validation.tables:
+                rows: RowSource = self._validation.tables[task.name]
+                index = np.arange(len(rows))
+            else:
+                source = next(source for source in self.sources if task in source.tasks)
+                rows, index = source.rows, source.sample(_THRESHOLD_ROWS)
+            with self.trainer.accelerator.autocast():
+                logits = gathered_logits(model, rows, [task], process_group, size, index)[task.name]
+            local(bias).sub_(process_group.broadcast(best_logit_cut(logits, rows.take(index).targets[task.name])))
+        return bool(thresholded)
+
+    def split_parameter_groups(self, optimizer: torch.optim.Optimizer) -> None:
+        heads = self.trainer.model.parameter_table().task_specific
+        give_heads_their_rate(optimizer, heads, self.args.head_learning_rate_factor)
 
     def backbone(self) -> nn.Module:
         return self.trainer.model.backbone
@@ -153,7 +253,7 @@ class TaskSetup(Setup):
     def write_model(self, folder: Path, state_dict: dict[str, Tensor], draws: Sequence[Draw] | None) -> None:
         self.trainer.model.save_pretrained(folder, state_dict)
         settings = json.dumps(versioned(self.trainer.args.to_dict()), indent=2, default=repr)
-        (folder / "training_args.json").write_text(settings)
+        (folder / _ARGUMENTS).write_text(settings)
         if draws is not None:
             write_draws(folder, draws)
 

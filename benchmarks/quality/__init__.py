@@ -1,0 +1,1 @@
+"""How good a model the default run gives, and how soon."""
