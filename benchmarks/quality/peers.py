@@ -185,7 +185,7 @@ def _linear_model(
     """A function from one row's [units, width] to its logits."""
     x = np.concatenate(states)
     scaler = StandardScaler().fit(x)
-    fitted: Any = LogisticRegression(C=1 / penalty, max_iter=200)
+    fitted: Any = LogisticRegression(alpha=penalty, max_iter=200)
     if case.kind == "question_answering":
         ends = ("start_positions", "end_positions")
         y = np.concatenate([np.arange(len(row["input_ids"]))[:, None] == [row[end] for end in ends] for row in rows])

@@ -43,13 +43,12 @@ def probe_heads(model: MultiTaskModel, source: DataSource, tasks: Sequence[Task]
         unit_rows = torch.from_numpy(np.repeat(np.arange(len(rows)), rows.unit_counts(task.spec.per_word)))
         targets = rows.targets[task.name]
         kept = (task.spec.unit_weights(task, targets) > 0).nonzero()[:_MOST_UNITS, 0]
-        if process_group.rank or not len(kept) or not features[task.name].isfinite().all():
-            fitted = None
-        else:
-            fitted = fit_linear(task, features[task.name][kept], targets[kept], unit_rows[kept])
+        layer, fitted = model.head(task.name).output_layer(task), None
+        assert layer is not None
+        if process_group.rank == 0 and len(kept) and features[task.name].isfinite().all():
+            has_bias = layer.bias is not None
+            fitted = fit_linear(task, features[task.name][kept], targets[kept], unit_rows[kept], has_bias=has_bias)
         if fitted := process_group.broadcast(fitted):
-            layer = model.head(task.name).output_layer(task)
-            assert layer is not None
             for parameter, values in zip((layer.weight, layer.bias), fitted, strict=True):
                 if parameter is not None:
                     parameter.detach().copy_(sharded_like(values, parameter))
@@ -72,17 +71,19 @@ def _without_output_layers(model: MultiTaskModel, tasks: Sequence[Task]) -> Iter
 
 
 @torch.enable_grad()
-def fit_linear(task: Task, features: Tensor, targets: Tensor, unit_rows: Tensor) -> tuple[Tensor, Tensor]:
+def fit_linear(
+    task: Task, features: Tensor, targets: Tensor, unit_rows: Tensor, *, has_bias: bool = True
+) -> tuple[Tensor, Tensor]:
     """The weight and bias that minimise the task's loss, under the ridge penalty that held-out rows prefer."""
-    mean, scale = features.mean(0), features.std(0, correction=0)
+    mean, scale = features.mean(0) * has_bias, features.std(0, correction=0)
     scale = scale.clamp(min=0.1 * float(scale.mean()) + 1e-12)
     inputs = (features - mean) / scale
     variances, axes = torch.linalg.eigh(inputs.T @ inputs)
     inputs = inputs @ axes  # along these axes, the loss's curvature is nearly diagonal
     bias = task.spec.starting_bias(task, targets)
-    bias = torch.zeros(task.spec.outputs(task)) if bias is None else bias
+    bias = torch.zeros(task.spec.outputs(task)) if bias is None or not has_bias else bias
     fitted, penalty = (torch.zeros(inputs.shape[1], len(bias)), bias), _PENALTY_FOR_FEW
-    fit = partial(_minimise, task, variances.clamp(min=0))
+    fit = partial(_minimise, task, variances.clamp(min=0), has_bias)
     if len(unit_rows.unique()) >= _FEW_ROWS:
         held_out = torch.rand(int(unit_rows.max()) + 1, generator=torch.Generator().manual_seed(0))[unit_rows] < 0.2
         best = float("inf")
@@ -97,7 +98,14 @@ def fit_linear(task: Task, features: Tensor, targets: Tensor, unit_rows: Tensor)
 
 
 def _minimise(
-    task: Task, variances: Tensor, inputs: Tensor, targets: Tensor, penalty: float, weight: Tensor, bias: Tensor
+    task: Task,
+    variances: Tensor,
+    has_bias: bool,
+    inputs: Tensor,
+    targets: Tensor,
+    penalty: float,
+    weight: Tensor,
+    bias: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """By L-BFGS, from `weight` and `bias`, in coordinates in which the curvature is about 1."""
     outputs = len(bias)
@@ -113,7 +121,8 @@ def _minimise(
         optimizer.zero_grad()
         weight, bias = (values * steps).split([len(values) - 1, 1])
         loss = (
-            factor * task.spec.loss(task, inputs @ weight + bias, targets).sum() + penalty / 2 * weight.square().sum()
+            factor * task.spec.loss(task, inputs @ weight + bias * has_bias, targets).sum()
+            + penalty / 2 * weight.square().sum()
         )
         loss.backward()
         return loss.detach()

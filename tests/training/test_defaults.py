@@ -123,16 +123,18 @@ def test_the_probe_is_scikit_learns_model(monkeypatch, kind):
     random = np.random.default_rng(0)
     x = (random.normal(size=(60, 5)) * [1, 2, 3, 1, 2] + 4).astype(np.float32)
     noisy, z = x[:, :3] - 4 + random.normal(size=(60, 3)), StandardScaler().fit_transform(x)
-    inverse = 1 / linear_probe._PENALTY_FOR_FEW
+    penalty = linear_probe._PENALTY_FOR_FEW
     if kind == "regression":
         y = noisy[:, :1].astype(np.float32)
-        expected = Ridge(0.5 / inverse).fit(z, y).predict(z).reshape(-1, 1)
+        expected = Ridge(penalty / 2).fit(z, y).predict(z).reshape(-1, 1)
     elif kind == "multi_label":
         y = (noisy > 0).astype(np.float32)
-        expected = np.stack([LogisticRegression(C=inverse).fit(z, column).predict_proba(z)[:, 1] for column in y.T], 1)
+        expected = np.stack(
+            [LogisticRegression(alpha=penalty).fit(z, column).predict_proba(z)[:, 1] for column in y.T], 1
+        )
     else:
         y = noisy.argmax(1)
-        expected = LogisticRegression(C=inverse).fit(z, y).predict_proba(z)
+        expected = LogisticRegression(alpha=penalty).fit(z, y).predict_proba(z)
     task = Task("t", kind, labels=None if kind == "regression" else list("abc"))
     weight, bias = linear_probe.fit_linear(task, torch.from_numpy(x), torch.from_numpy(y), torch.arange(60))
     logits = torch.from_numpy(x) @ weight.T + bias
