@@ -24,7 +24,7 @@ class TrainerHooks(Trainer):
         """Returns the norm before clipping, or None to leave the work to `Trainer`."""
         raise NotImplementedError
 
-    def after_step(self, folder: Path) -> None:
+    def stop_if_interrupted(self, folder: Path) -> None:
         """Follows a step's logging, evaluation and checkpoint. `folder` is where checkpoints go."""
         raise NotImplementedError
 
@@ -52,7 +52,7 @@ class TrainerHooks(Trainer):
         self, tr_loss: Tensor, grad_norm: Any, model: nn.Module, trial: Any, *args: Any, **kwargs: Any
     ) -> None:
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)
-        self.after_step(trial_folder(self, trial))
+        self.stop_if_interrupted(trial_folder(self, trial))
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         self.save_checkpoint(trial_folder(self, trial))

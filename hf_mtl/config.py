@@ -1,6 +1,7 @@
 """`TrainingArguments` with the multi-task choices."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
@@ -10,6 +11,7 @@ from transformers.trainer_utils import IntervalStrategy, SaveStrategy
 
 from .compat import JSON_ARGUMENTS
 from .errors import UserError, unknown
+from .options import ERROR_METRICS
 
 CHOICES = ("sampler", "loss_scaling", "gradient_method", "noise_method", "trusted_finish", "tuning_free_l2")
 
@@ -23,7 +25,7 @@ PLAIN_SETTINGS: dict[str, Any] = {
 } | {"pooling": "stock", "head_init": "random", "head_learning_rate_factor": 1.0, "tune_thresholds": False}
 
 _NAMED = {"pooling": ("auto", "mean", "stock"), "head_init": ("linear_probe", "random")}
-_LOWER_IS_BETTER = ("loss", "mse", "mae", "perplexity")
+_LOWER_IS_BETTER = re.compile(rf"loss$|(^|_)({ERROR_METRICS})(_score)?$", re.I)  # a task's name may come first
 
 
 def _option(default: Any, help: str) -> Any:
@@ -143,7 +145,7 @@ def fill_in(args: MultiTaskConfig, values: Mapping[str, Any]) -> None:
     if args.metric_for_best_model is None and args.load_best_model_at_end and not watches_loss(args):
         args.metric_for_best_model, args.best_metric_is_default = "score", True
     if args.greater_is_better is None and args.metric_for_best_model:
-        args.greater_is_better = not args.metric_for_best_model.endswith(_LOWER_IS_BETTER)
+        args.greater_is_better = not _LOWER_IS_BETTER.search(args.metric_for_best_model)
 
 
 def watches_loss(args: TrainingArguments) -> bool:

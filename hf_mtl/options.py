@@ -9,6 +9,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from .errors import UserError, unknown
 
+# The metrics of which less is better, as a regular expression.
+ERROR_METRICS = "r?msl?e|mae|s?mape|mase|[wct]er|loss|error|distance|perplexity|brier"
+
 
 def choose[T](field: str, choice: Any, base: type[T], classes: Mapping[str, type[T]]) -> T:
     """Build the dataclass that `choice` names. An object is copied, so that each run starts from its given state."""

@@ -107,18 +107,19 @@ class MultiTaskMixin(compat.TrainerHooks):
         self, resume_from_checkpoint: str | bool | None = None, trial: Any = None, *args: Any, **kwargs: Any
     ) -> TrainOutput:
         """As `Trainer.train`, but an earlier run in `output_dir` is only ever continued or replaced on request."""
+        self.setup.follow_datasets()
         if not self.setup.sources:
             raise UserError("Training needs a train_dataset.")
         if self.args.push_to_hub:
             self.hub_model_id = self.publisher.open_repository(self.hub_model_id)
-        self.publisher.forget_scores()
+        self.publisher.begin_run()
         resume = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         folder = compat.trial_folder(self, trial)
         with self.checkpointer.training(folder, resume, self.setup.resuming) as checkpoint:
             try:
                 output = super().train(checkpoint and str(checkpoint), trial, *args, **kwargs)
                 # A signal may have come after the last step. The best model is in a checkpoint already.
-                self.after_step(
+                self.stop_if_interrupted(
                     folder, save=not (self.args.load_best_model_at_end and self.state.best_model_checkpoint)
                 )
             finally:
@@ -219,8 +220,8 @@ class MultiTaskMixin(compat.TrainerHooks):
         split = "test" if metric_key_prefix == "test" else "validation"
         if not isinstance(eval_dataset, str | None):
             self.setup.trusted.report_overlap(eval_dataset, split)
-        stock = partial(super().evaluate, eval_dataset, ignore_keys, metric_key_prefix, **generation)
-        metrics = self.setup.evaluate(stock, eval_dataset, metric_key_prefix, generation)
+        super_call = partial(super().evaluate, eval_dataset, ignore_keys, metric_key_prefix, **generation)
+        metrics = self.setup.evaluate(super_call, eval_dataset, metric_key_prefix, generation)
         self._publish_scores(metrics, metric_key_prefix, eval_dataset)
         return metrics
 
@@ -233,8 +234,8 @@ class MultiTaskMixin(compat.TrainerHooks):
     ) -> PredictionOutput:
         """Logits and label ids as dictionaries by task, and the metrics of the tasks whose labels are there."""
         self.setup.trusted.report_overlap(test_dataset, "test")
-        stock = partial(super().predict, test_dataset, ignore_keys, metric_key_prefix, **generation)
-        output = self.setup.predict(stock, test_dataset, metric_key_prefix, generation)
+        super_call = partial(super().predict, test_dataset, ignore_keys, metric_key_prefix, **generation)
+        output = self.setup.predict(super_call, test_dataset, metric_key_prefix, generation)
         self._publish_scores(output.metrics, metric_key_prefix, test_dataset)
         return output
 
@@ -289,7 +290,7 @@ class MultiTaskMixin(compat.TrainerHooks):
         if self.args.push_to_hub and self.args.hub_strategy == "every_save" and not self.checkpointer.is_interrupted:
             self._upload_or_warn(checkpoint, f"Training in progress, step {self.state.global_step}")
 
-    def after_step(self, folder: Path, *, save: bool = True) -> None:
+    def stop_if_interrupted(self, folder: Path, *, save: bool = True) -> None:
         if self.checkpointer.any_rank_interrupted():
             if save and self.checkpointer.resumable_step != self.state.global_step:
                 self.save_checkpoint(folder, resumable=True)

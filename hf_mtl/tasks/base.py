@@ -157,7 +157,7 @@ class Task:
     @classmethod
     def from_json(cls, data: Mapping[str, Any], kinds: Iterable[TaskKind] = ()) -> Task:
         """The inverse of `to_json`. A custom kind is looked up by name in `kinds`."""
-        custom = {kind.name: kind for kind in kinds}
+        custom = {kind.name: kind() if isinstance(kind, type) else kind for kind in kinds}
         kind = data.get("kind")
         if kind is not None and kind not in KINDS and kind not in custom:
             raise UserError(f"Task {data['name']!r} has the custom kind {kind!r}. Pass its object in `kinds=[...]`.")

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 lazy import evaluate
 
+from ..options import ERROR_METRICS
 from .base import Task
 
-_LOWER_IS_BETTER = re.compile(r"(^|_)(r?msl?e|mae|s?mape|mase|[wct]er|loss|error|distance|perplexity|brier)(_|$)", re.I)
+_LOWER_IS_BETTER = re.compile(rf"(^|_)({ERROR_METRICS})(_|$)", re.I)
 
 
 def score(task: Task, predictions: Sequence[Any], cells: Sequence[Any]) -> dict[str, float]:

@@ -106,8 +106,9 @@ class Checkpointer:
         with self.run_folder.saving_checkpoint(checkpoint) as staged:
             yield staged, checkpoint
             self._process_group.barrier()
-            if state.best_global_step == state.global_step:
-                state.best_model_checkpoint = str(checkpoint)
+            best = folder / f"checkpoint-{state.best_global_step}"
+            if best == checkpoint or best.is_dir():  # the folder may have been moved since a resumed run noted it
+                state.best_model_checkpoint = str(best)
             if args.should_save:
                 exportable = [callback for callback in callbacks if isinstance(callback, ExportableState)]
                 state.stateful_callbacks = TrainerState(stateful_callbacks=exportable).stateful_callbacks

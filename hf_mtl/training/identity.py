@@ -63,6 +63,7 @@ def run_identity(
                 hints[f"the data of task {task.name!r}"] = _PLAIN_PROMPTS
             found[f"{_BATCH} of task {task.name!r}" if task.batch_size else _BATCH] = layout.rows_per_draw(task)
     found |= {name: described(getattr(args, name)) for name in CHOICES}
+    found |= {f"an option of {name}": _simple_attributes(getattr(args, name)) for name in CHOICES}
     found |= {name: getattr(args, name) for name in _SETTINGS}
     found["optim"] = args.optim.removesuffix("_fused")  # the same update, on whatever device has the kernel
     for noisy in noisy_tasks:
@@ -83,3 +84,9 @@ def described(choice: Any) -> Any:
     options = [field.name for field in fields(choice) if field.init] if is_dataclass(choice) else []
     values = {name: getattr(choice, name) for name in options}
     return {"name": type(choice).__name__} | {n: v for n, v in values.items() if isinstance(v, str | int | float)}
+
+
+def _simple_attributes(choice: Any) -> dict[str, Any]:
+    """The options of a user's object that is no dataclass. A run works on a copy, so they stay as given."""
+    attributes = {} if is_dataclass(choice) else getattr(choice, "__dict__", {})
+    return {n: v for n, v in attributes.items() if isinstance(v, str | int | float) and not n.startswith("_")}

@@ -100,7 +100,7 @@ class Publisher:
         }
         self.record.metadata |= {key: value for key, value in given.items() if value}
 
-    def forget_scores(self) -> None:
+    def begin_run(self) -> None:
         """Before a new run."""
         self._validation_by_step.clear()
         self._saved_in.clear()

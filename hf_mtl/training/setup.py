@@ -60,7 +60,9 @@ class Setup(ABC):
 
     def load_data(self) -> None:
         """Also refuses now what could not be trained."""
+        self._read = (self.trainer.train_dataset, self.trainer.trusted_dataset)
         self.sources, self._trusted_rows = self.read_sources()
+        self._noise_settings = None
         if self.trainer.eval_dataset is not None:
             self.trusted.report_overlap(self.trainer.eval_dataset, "validation")
         if self.sources:
@@ -69,6 +71,15 @@ class Setup(ABC):
     @abstractmethod
     def read_sources(self) -> tuple[list[DataSource], dict[str, RowSource]]:
         """The training data, and each task's trusted rows."""
+
+    def reload_data(self) -> None:
+        """The user has given the trainer other training or trusted data."""
+        self.load_data()
+
+    def follow_datasets(self) -> None:
+        train, trusted = self._read
+        if self.trainer.train_dataset is not train or self.trainer.trusted_dataset is not trusted:
+            self.reload_data()
 
     def init_model(self, model: nn.Module) -> nn.Module:
         """The model to train, from what `model_init` returned."""
@@ -137,7 +148,7 @@ class Setup(ABC):
         shuffle = self.args.train_sampling_strategy != "sequential"
         return MultiTaskLoader(self.sources, self.layout, self.data_seed, shuffle=shuffle)
 
-    def dataloader(self, stock: Callable[[], DataLoader[Any]]) -> DataLoader[Any]:
+    def dataloader(self, super_call: Callable[[], DataLoader[Any]]) -> DataLoader[Any]:
         """Empty batches that only count steps. A loader reads ahead, so real rows are drawn within the step."""
         _, methods = self.plan()
         ticks: Any = range(methods.planner.steps_per_epoch * self.args.gradient_accumulation_steps)
@@ -180,16 +191,16 @@ class Setup(ABC):
     @abstractmethod
     def write_model(self, folder: Path, state_dict: dict[str, Tensor], draws: Sequence[Draw] | None) -> None: ...
 
-    # Evaluating. `stock` is the same call of `Trainer`'s method.
+    # Evaluating. `super_call` is the same call of `Trainer`'s method.
 
     @abstractmethod
     def evaluate(
-        self, stock: Callable[[], dict[str, float]], dataset: Any, prefix: str, generation: Mapping[str, Any]
+        self, super_call: Callable[[], dict[str, float]], dataset: Any, prefix: str, generation: Mapping[str, Any]
     ) -> dict[str, float]: ...
 
     @abstractmethod
     def predict(
-        self, stock: Callable[[], PredictionOutput], dataset: Any, prefix: str, generation: Mapping[str, Any]
+        self, super_call: Callable[[], PredictionOutput], dataset: Any, prefix: str, generation: Mapping[str, Any]
     ) -> PredictionOutput: ...
 
     @abstractmethod

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
+from transformers import set_seed
 from transformers.trainer_utils import EvalPrediction, PredictionOutput
 
 from .. import compat
@@ -89,10 +90,12 @@ class StockSetup(Setup):
             return given
         if given["optimizers"][0] is not None:
             raise UserError("The optimiser was made before the adapter. Apply peft.get_peft_model first instead.")
+        set_seed(args.seed)  # for the adapter
         return given | {"model": with_adapter(given["model"], self._peft_config)}
 
     def read_sources(self) -> tuple[list[DataSource], dict[str, RowSource]]:
         trainer = self.trainer
+        vars(self).pop("_sample", None)
         if trainer.train_dataset is None:
             return [], {}
         refuse_pooling_layer(trainer.model.config)
@@ -130,8 +133,8 @@ class StockSetup(Setup):
     def loader(self) -> Loader[Any]:
         return TrainerLoader(self.sources, self.layout, self.data_seed) if self._is_plain else super().loader()
 
-    def dataloader(self, stock: Callable[[], DataLoader[Any]]) -> DataLoader[Any]:
-        return stock() if self._is_plain else super().dataloader(stock)
+    def dataloader(self, super_call: Callable[[], DataLoader[Any]]) -> DataLoader[Any]:
+        return super_call() if self._is_plain else super().dataloader(super_call)
 
     def objective(self, loader: Loader[Any]) -> Objective[Any]:
         trainer = self.trainer
@@ -235,14 +238,14 @@ class StockSetup(Setup):
         compat.save_stock_model(self.trainer, folder, state_dict)
 
     def evaluate(
-        self, stock: Callable[[], dict[str, float]], dataset: Any, prefix: str, generation: Mapping[str, Any]
+        self, super_call: Callable[[], dict[str, float]], dataset: Any, prefix: str, generation: Mapping[str, Any]
     ) -> dict[str, float]:
-        return stock()
+        return super_call()
 
     def predict(
-        self, stock: Callable[[], PredictionOutput], dataset: Any, prefix: str, generation: Mapping[str, Any]
+        self, super_call: Callable[[], PredictionOutput], dataset: Any, prefix: str, generation: Mapping[str, Any]
     ) -> PredictionOutput:
-        return stock()
+        return super_call()
 
     def holdout_scorer(self, task: str, withheld: Any) -> Callable[[np.ndarray], Mapping[str, float]]:
         trainer = self.trainer

@@ -137,12 +137,13 @@ class TaskSetup(Setup):
         super().load_data()
         start_at_prior(model, self.sources)
 
+    def reload_data(self) -> None:
+        raise UserError("The training data was changed after the tasks were inferred from it. Make another trainer.")
+
     def _prepare_validation(self) -> None:
         trainer, args = self.trainer, self.args
         task_data.by_task("compute_metrics", trainer.compute_metrics, self.tasks)
-        self._validation = (
-            self.evaluator.prepare(trainer.eval_dataset, "eval_dataset") if trainer.eval_dataset else None
-        )
+        self._prepared: tuple[Any, EvaluationSet | None] = None, None
         stops_early = any(
             isinstance(callback, EarlyStoppingCallback) for callback in trainer.callback_handler.callbacks
         )
@@ -154,6 +155,13 @@ class TaskSetup(Setup):
                 raise unknown("metric_for_best_model", args.metric_for_best_model, names)
         if trainer.is_fsdp_enabled:
             self.evaluator.refuse_generating("FSDP")
+
+    @property
+    def _validation(self) -> EvaluationSet | None:
+        """The trainer's `eval_dataset` as it is now, tokenised once."""
+        if (given := self.trainer.eval_dataset) is not self._prepared[0]:
+            self._prepared = given, None if given is None else self.evaluator.prepare(given, "eval_dataset")
+        return self._prepared[1]
 
     def read_sources(self) -> tuple[list[DataSource], dict[str, RowSource]]:
         trained = [task for task in self.tasks if task.weight]
@@ -197,7 +205,7 @@ class TaskSetup(Setup):
     def _frozen_baselines(self, probed: Sequence[str]) -> dict[str, Any]:
         """The scores of the heads that are linear probes, before the backbone has moved."""
         model, found = self.trainer.model, {}  # type: ignore[var-annotated]
-        splits = {"validation": self.trainer.eval_dataset, "test": self.test_dataset}
+        splits = {"validation": self._validation and self._validation.datasets, "test": self.test_dataset}
         with restoring([bias for _, bias in self._thresholded()]) if probed else nullcontext():
             for split, given in splits.items():
                 if not (data := {name: given[name] for name in probed if name in (given or {})}):
@@ -258,7 +266,7 @@ class TaskSetup(Setup):
             write_draws(folder, draws)
 
     def evaluate(
-        self, stock: Callable[[], dict[str, float]], dataset: Any, prefix: str, generation: Mapping[str, Any]
+        self, super_call: Callable[[], dict[str, float]], dataset: Any, prefix: str, generation: Mapping[str, Any]
     ) -> dict[str, float]:
         _refuse_generation_options(generation)
         trainer = self.trainer
@@ -271,7 +279,7 @@ class TaskSetup(Setup):
         return metrics
 
     def predict(
-        self, stock: Callable[[], PredictionOutput], dataset: Any, prefix: str, generation: Mapping[str, Any]
+        self, super_call: Callable[[], PredictionOutput], dataset: Any, prefix: str, generation: Mapping[str, Any]
     ) -> PredictionOutput:
         _refuse_generation_options(generation)
         trainer, data = self.trainer, self.evaluator.prepare(dataset, "test_dataset", scored=False)

@@ -6,7 +6,7 @@ import optuna
 import pytest
 import torch
 
-from hf_mtl import MultiTaskConfig, MultiTaskTrainer, UserError
+from hf_mtl import GradientMethod, MultiTaskConfig, MultiTaskTrainer, UserError
 from hf_mtl.training.search import search_objective
 from tests import toys
 
@@ -93,3 +93,50 @@ def test_resuming_follows_new_intervals(tmp_path):
     changed = {"save_steps": 1, "logging_strategy": "steps", "logging_steps": 1}
     toys.trainer(tmp_path, MOOD, **SAVING | changed).train(str(tmp_path / "checkpoint-2"))
     assert json.loads((tmp_path / "checkpoint-3/trainer_state.json").read_text())["log_history"][-1]["step"] == 3
+
+
+@pytest.mark.parametrize(
+    ("metric", "greater"), [("asr_wer", False), ("size_mape", False), ("error_type_accuracy", True)]
+)
+def test_the_best_model_has_the_least_error(metric, greater):
+    assert MultiTaskConfig(metric_for_best_model=metric).greater_is_better == greater
+
+
+def test_the_best_checkpoint_survives_a_move_of_the_folder(tmp_path):
+    def trainer(folder):
+        given = {
+            "eval_dataset": toys.sentences(4),
+            "compute_metrics": lambda output: {"early": -made.state.global_step},
+        }
+        best = {"load_best_model_at_end": True, "metric_for_best_model": "mood_early", "save_total_limit": 2}
+        return toys.trainer(folder, MOOD, given=given, eval_strategy="steps", eval_steps=2, **best, **SAVING)
+
+    made = trainer(tmp_path / "a")
+    made.train()
+    expected = toys.weights(made.model)
+    made = trainer((tmp_path / "a").rename(tmp_path / "b"))
+    made.args.max_steps = 8
+    made.train(True)
+    assert torch.equal(toys.weights(made.model), expected)
+
+
+def test_other_validation_data_is_used_and_other_training_data_refused(tmp_path):
+    trainer = toys.trainer(tmp_path, MOOD, given={"eval_dataset": toys.sentences(4)})
+    trainer.eval_dataset = other = toys.sentences(9, 3)
+    assert trainer.evaluate()["eval_loss"] == trainer.evaluate(other)["eval_loss"]
+    trainer.train_dataset = other
+    with pytest.raises(UserError, match="training data was changed"):
+        trainer.train()
+
+
+def test_resuming_refuses_other_options_of_a_users_object(tmp_path):
+    class Scaled(GradientMethod):
+        def __init__(self, factor):
+            self.factor = factor
+
+        def weigh(self, gram, tasks):
+            return [self.factor] * len(tasks.names)
+
+    toys.trainer(tmp_path, gradient_method=Scaled(0.5), **SAVING).train()
+    with pytest.raises(UserError, match="an option of gradient_method"):
+        toys.trainer(tmp_path, gradient_method=Scaled(0.9), **SAVING).train(str(tmp_path / "checkpoint-2"))

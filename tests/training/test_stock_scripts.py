@@ -201,3 +201,16 @@ def test_tasks_refuse_an_override_that_would_never_be_called(tmp_path, method):
     cls = type("Script", (MultiTaskTrainer,), {method: lambda *args: None})
     with pytest.raises(UserError, match=f"Script overrides {method}"):
         cls(toys.backbone(), toys.arguments(tmp_path), None, toys.sentences(), None, toys.tokenizer(), tasks=MOOD)
+
+
+def test_an_adapter_follows_the_seed_and_later_data_is_trained_on(tmp_path):
+    model, collator, data = classifier()
+    ends = []
+    for first in (data, data[:2]):
+        torch.rand(len(first))
+        args, lora = MultiTaskConfig(str(tmp_path), **PLAIN, loss_scaling="initial"), {"r": 2}
+        trainer = MultiTaskTrainer(copy.deepcopy(model), args, collator, first, peft_config=lora)
+        trainer.train_dataset = data
+        trainer.train()
+        ends.append(toys.weights(trainer.model))
+    assert torch.equal(*ends)
