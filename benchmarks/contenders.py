@@ -8,7 +8,7 @@ from transformers import Trainer
 from hf_mtl import MultiTaskConfig, MultiTaskTrainer, Task
 
 from .peers import PEERS
-from .workload import Workload
+from .workload import STOCK_HEADS, Workload
 
 NO_ONEDNN = "/no-onednn"
 
@@ -32,7 +32,9 @@ def build(name: str, workload: Workload, arguments: dict[str, Any]) -> Trainer:
     choice = {"name": sampler or "all"} | ({"shares": {task.name: 1 for task in tasks}} if sampler == "fixed" else {})
     return MultiTaskTrainer(
         workload.model,
-        MultiTaskConfig(**arguments, gradient_method=method, sampler=choice, max_length=workload.max_length),
+        MultiTaskConfig(
+            **STOCK_HEADS, **arguments, gradient_method=method, sampler=choice, max_length=workload.max_length
+        ),
         train_dataset={task.name: task.rows for task in workload.tasks},
         tasks=tasks,
     )

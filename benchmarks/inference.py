@@ -24,7 +24,7 @@ from .startup import HF_MTL, time_command
 from .stock_predict import StockPipelines
 from .timing import Timing, take_turns, time_calls
 from .turns import isolated
-from .workload import TaskRows
+from .workload import STOCK_HEADS, TaskRows
 
 _BATCH_SIZES = (16, 32, 64, 128)
 _WARMUP_ROWS = 32
@@ -66,7 +66,7 @@ class Saved:
         """Ready to evaluate on the rows, or to train on them."""
         role = "train_dataset" if training else "eval_dataset"
         if ours:
-            config = hf_mtl.MultiTaskConfig(**self.arguments())
+            config = hf_mtl.MultiTaskConfig(**STOCK_HEADS, **self.arguments())
             tasks = [hf_mtl.Task(self.task.name)]
             trainer = hf_mtl.MultiTaskTrainer(self.folder / "run", config, tasks=tasks, **{role: rows})
         else:

@@ -26,6 +26,7 @@ from hf_mtl import MultiTaskConfig, MultiTaskTrainer, Task, pipeline
 
 from . import shared_data
 from .recipe_runs import kept
+from .workload import STOCK_HEADS
 
 TINY = "google/bert_uncased_L-2_H-128_A-2"
 Row = dict[str, Any]
@@ -186,7 +187,7 @@ def measure(kind: str, seed: int, paired: bool) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as scratch:
         tasks = [Task("task", kind=kind, **dict(case.columns))]  # type: ignore[arg-type]
         ours = MultiTaskTrainer(
-            case.model, MultiTaskConfig(f"{scratch}/a", **settings), train_dataset=train, tasks=tasks
+            case.model, MultiTaskConfig(f"{scratch}/a", **STOCK_HEADS, **settings), train_dataset=train, tasks=tasks
         )
         ours.remove_callback(PrinterCallback)
         start = ours.model.export(f"{scratch}/start")["task"] if paired else case.model

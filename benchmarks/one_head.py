@@ -10,7 +10,7 @@ from hf_mtl import MultiTaskConfig, MultiTaskTrainer, Task
 
 from . import shared_data
 from .one_head_peers import PEERS, OneHeadWorkload
-from .workload import TaskRows
+from .workload import STOCK_HEADS, TaskRows
 
 
 def task_rows(name: str, count: int, text: str = "text", label: str = "label", *, classes: bool = True) -> TaskRows:
@@ -31,7 +31,7 @@ def multi_task_trainer(
     ]
     return MultiTaskTrainer(
         workload.model,
-        MultiTaskConfig(**arguments, sampler="all", max_length=workload.max_length),
+        MultiTaskConfig(**STOCK_HEADS, **arguments, sampler="all", max_length=workload.max_length),
         train_dataset={task.name: task.rows for task in workload.tasks},
         tasks=tasks,
         trusted_dataset=trusted,

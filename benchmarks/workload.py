@@ -9,6 +9,9 @@ from datasets import Dataset
 from . import shared_data
 from .device import ON_CPU
 
+# For comparisons with peers that train transformers' own heads, at one learning rate.
+STOCK_HEADS = {"pooling": "stock", "head_init": "random", "head_learning_rate_factor": 1.0, "tune_thresholds": False}
+
 MIXES = {
     "mixed": ("rte", "sst2", "mrpc", "cola", "stsb", "trec", "sick", "agnews_crowd"),
     "short": ("sst2", "cola", "trec", "sick"),
@@ -40,6 +43,8 @@ class Workload:
             "max_steps": self.steps,
             "per_device_train_batch_size": self.batch_size,
             "train_sampling_strategy": "sequential",
+            "learning_rate": 5e-5,
+            "warmup_steps": 0,
             "optim": "adamw_torch_fused",
             "use_cpu": ON_CPU,
             "bf16": self.bf16,

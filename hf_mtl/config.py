@@ -59,7 +59,7 @@ class MultiTaskConfig(TrainingArguments):
 
     pooling: str = _open("What a text's head reads: auto, mean, or stock for transformers' own head.")
     head_init: str = _open("How a new head starts: linear_probe, the default, or random.")
-    head_learning_rate_factor: float = _open("How many times as fast as the backbone heads learn. By default 10.")
+    head_learning_rate_factor: float = _open("How many times as fast as the backbone heads learn. By default 3.")
     tune_thresholds: bool = _open("Whether multi-label scores are cut where F1 is best. By default yes.")
 
     per_device_eval_batch_size: int = _option(64, "Rows in an evaluation batch on each device.")

@@ -130,6 +130,7 @@ def test_blank_labels_give_no_gradient(program, tiny_bert, method):
     tasks = [{"name": name, "text": "text", "label": name, "train": "t.jsonl"} for name in ("mood", *late)]
     settings = {"model_name_or_path": tiny_bert, "train_sampling_strategy": "sequential", "validation_share": 0}
     settings |= {"gradient_method": method, "lr_scheduler_type": "constant", "optim": "sgd", "learning_rate": 0.1}
+    settings |= {"per_device_train_batch_size": 8, "tune_thresholds": False, "load_best_model_at_end": False}
     Path("r.yaml").write_text(json.dumps({"tasks": tasks, **settings}))
 
     def trained(steps, **more):

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -33,7 +33,6 @@ class Case:
     label: str = "label"
     text_pair: str | None = None
     size: int | str = "full"
-    shuffled: bool = field(default=False, repr=False)  # the labels, so that they say nothing of the texts
 
     def of_size(self, size: int | str) -> Case:
         return replace(self, size=size)
@@ -73,6 +72,16 @@ class Case:
         return 100 * float(np.nan_to_num(value))
 
 
+@dataclass(frozen=True)
+class Shuffled(Case):
+    """Its training labels say nothing of their texts."""
+
+    def rows(self, split: str, seed: int = 0) -> Dataset:
+        rows = super().rows(split, seed)[:]
+        order = np.random.default_rng(seed).permutation(len(rows[self.label]))
+        return Dataset.from_dict(rows | {self.label: [rows[self.label][row] for row in order]})
+
+
 @cache
 def _classes(data: str, label: str) -> list[str]:
     return np.unique(np.hstack(_load(data, "train")[:][label])).tolist()
@@ -91,6 +100,8 @@ CASES = {
         Case("banking77", "banking77"),
         Case("intents", "snips"),
         Case("sick", "sick", text_pair="text_pair"),
+        Case("rte", "rte", text_pair="text_pair"),
+        Case("mrpc", "mrpc", text_pair="text_pair"),
         Case("stsb", "stsb", "regression", text_pair="text_pair"),
         Case("emotions", "goemotions", "multi_label", label="labels"),
         Case("slots", "snips", "token_classification", "tokens", "tags"),

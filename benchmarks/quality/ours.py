@@ -5,13 +5,10 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-from datasets import Dataset
 from transformers import PrinterCallback
 
 from hf_mtl import MultiTaskConfig, MultiTaskTrainer, Task, pipeline
 
-from ..device import ON_CPU
 from .cases import MODELS, Case
 from .peers import SCORED
 
@@ -23,36 +20,24 @@ def _task(case: Case, role: str) -> Task:
     return Task(case.name, case.kind, role=role, labels=labels, **columns)
 
 
-def _training_rows(case: Case, seed: int) -> Dataset:
-    rows = case.rows("train", seed)[:]
-    if case.shuffled:
-        rows[case.label] = [
-            rows[case.label][row] for row in np.random.default_rng(seed).permutation(len(rows[case.label]))
-        ]
-    return Dataset.from_dict(rows)
-
-
 def ours(
     model: str,
     primary: Sequence[Case],
     seed: int,
     auxiliary: Sequence[Case] = (),
     settings: dict[str, Any] | None = None,
-    validates: bool = False,
 ) -> dict[str, Any]:
     """Each primary task's scores, and the CPU seconds from the model's name to the trained model.
 
-    Unless it `validates`, the run sees training rows only, as the stock `Trainer` does. Multi-label tasks always get
+    The run sees training rows only, as the stock `Trainer` does. Multi-label tasks always get
     their validation rows, on which the peers choose a threshold too.
     """
     start, settings = time.process_time(), dict(settings or {})
     tasks = [_task(case, "primary") for case in primary] + [_task(case, "auxiliary") for case in auxiliary]
-    train = {case.name: _training_rows(case, seed) for case in (*primary, *auxiliary)}
-    validation = {case.name: case.rows("validation") for case in primary if validates or case.kind == "multi_label"}
-    if not validates:
-        settings["save_strategy"] = "no"
+    train = {case.name: case.rows("train", seed) for case in (*primary, *auxiliary)}
+    validation = {case.name: case.rows("validation") for case in primary if case.kind == "multi_label"}
     with tempfile.TemporaryDirectory() as folder:
-        args = MultiTaskConfig(folder, seed=seed, disable_tqdm=True, use_cpu=ON_CPU, **settings)
+        args = MultiTaskConfig(folder, seed=seed, save_strategy="no", disable_tqdm=True, use_cpu=True, **settings)
         trainer = MultiTaskTrainer(MODELS[model], args, None, train, validation or None, tasks=tasks)
         trainer.remove_callback(PrinterCallback)
         trainer.train()

@@ -71,8 +71,12 @@ class Trials:
         # Flags arrive as text, which would make the same number another setting.
         given = {key: getattr(self.config, key) for key, value in recipe.settings.items() if isinstance(value, str)}
         self.recipe = recipe.override(**{key: value for key, value in given.items() if type(value) in (int, float)})
-        self._batch_size: Any = None  # that of the recipe's own run, for every trial
         self._digests = {table: _digest(table) for tables in self.data.values() for table in tables.values()}
+        with tempfile.TemporaryDirectory() as scratch:
+            args = self._trainer(self.recipe, scratch).args
+        # Left open, these would differ between trials, or between a trial and a run of the recipe written for it.
+        pinned = ("per_device_train_batch_size", "load_best_model_at_end")
+        self.recipe = self.recipe.override(**{name: getattr(args, name) for name in pinned})
         self._steps, rates = self._schedule(self.recipe)
         self.rows = {name: self._steps * rate for name, rate in rates.items()}  # that the recipe's own run trains on
 
@@ -91,7 +95,6 @@ class Trials:
         with tempfile.TemporaryDirectory() as scratch:
             trainer = self._trainer(recipe, scratch)
         planner, args = trainer.setup.plan()[1].planner, trainer.args
-        self._batch_size = args.per_device_train_batch_size
         steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * planner.steps_per_epoch)
         draws: Counter[str] = Counter()
         for step in range(_PLANNED_STEPS):
@@ -142,7 +145,6 @@ class Trials:
         config = recipe.override(output_dir=folder, **_NOT_FOR_TRIALS).build_config()
         if not config.load_best_model_at_end:
             config.save_strategy = SaveStrategy.NO
-        config.per_device_train_batch_size = config.per_device_train_batch_size or self._batch_size
         tasks = self._tasks(recipe)
         data = {split: {t.name: rows[t.name] for t in tasks if t.name in rows} for split, rows in self.data.items()}
         prepared = PreparedRecipe(

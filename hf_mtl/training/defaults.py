@@ -1,7 +1,7 @@
 """Choose the settings that a `MultiTaskConfig` leaves open. benchmarks/README.md has the measurements."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +24,7 @@ _PART_OF_A_RUN = (
 class RunFacts:
     """What the defaults follow from."""
 
-    rows: int  # of the primary tasks
+    rows: Sequence[int]  # of each dataset of the primary tasks
     has_validation: bool  # of a primary task, with labels that can be trusted
     generates: bool  # some task has a language-model head
     uses_adapter: bool
@@ -41,23 +41,23 @@ def learning_rate(config: Any, *, uses_adapter: bool) -> float:
 
 def choose(args: MultiTaskConfig, facts: RunFacts) -> dict[str, Any]:
     """A value for every setting that may be left open, given those that the user has set."""
-    given = given_settings(args)
-    batch_size = 8 if facts.generates else 16 if facts.rows < 5000 else 32
-    epochs = 3.0 if facts.generates else round(float(np.clip(5 * (1000 / max(facts.rows, 1)) ** 0.3, 2, 12)), 1)
+    given, rows = given_settings(args), max(sum(facts.rows), 1) / max(len(facts.rows), 1)
+    batch_size = 8 if facts.generates else 16 if rows < 500 else 32
+    epochs = 3.0 if facts.generates else round(float(np.clip(5 * (1000 / rows) ** 0.3, 2, 12)), 1)
     chosen: dict[str, Any] = {
         "per_device_train_batch_size": batch_size,
         "num_train_epochs": epochs,
         "warmup_steps": 0.06,
         "pooling": "auto",
         "head_init": "linear_probe",
-        "head_learning_rate_factor": 10.0,
+        "head_learning_rate_factor": 3.0,
         "tune_thresholds": True,
     }
     if facts.config is not None:
         chosen["learning_rate"] = learning_rate(facts.config, uses_adapter=facts.uses_adapter)
     known = chosen | given
     global_batch = known["per_device_train_batch_size"] * args.gradient_accumulation_steps * args.world_size
-    steps = args.max_steps if args.max_steps > 0 else known["num_train_epochs"] * facts.rows / global_batch
+    steps = args.max_steps if args.max_steps > 0 else known["num_train_epochs"] * sum(facts.rows) / global_batch
     if not given.keys() & {"save_strategy", "save_steps"}:
         chosen |= _checkpoints(args, given, steps, has_validation=facts.has_validation)
     return plain_settings(args) | chosen

@@ -116,7 +116,7 @@ class TaskSetup(Setup):
         is_noisy = any(task.name in trusted and not task.clean_validation for task in self.tasks)
         rows = {id(train[task.name]): len(train[task.name]) for task in primary if task.weight and task.name in train}
         return defaults.RunFacts(
-            rows=sum(rows.values()),
+            rows=list(rows.values()),
             has_validation=any(task.name in validation for task in primary) and not is_noisy,
             generates=any(task.spec.language_model for task in primary),
             uses_adapter=self._peft_config is not None,

@@ -28,7 +28,7 @@ def test_equal_compute_paired_seeds_and_a_winner_that_runs(tmp_path, tiny_bert, 
     found = hf_mtl.compare("recipe.yaml", variants={"drawn": {"sampler": "uniform"}}, seeds=2, seed=5)
     runs = [(len(t.tasks), t.state.global_step, t.args.warmup_steps, t.args.seed) for t in trained]
     assert runs == [(*run, seed) for seed in (5, 6) for run in [(2, 4, 1), (2, 8, 2), (1, 4, 1), (1, 8, 2), (1, 4, 1)]]
-    assert found["training_rows"] == 4 * 2 * 8
+    assert found["training_rows"] == 4 * 2 * 16
     assert found == json.loads((tmp_path / "out" / "comparison.json").read_bytes())
     assert [task["higher_is_better"] for task in found["tasks"].values()] == [True, False]
     results = found["tasks"]["size"]["results"]

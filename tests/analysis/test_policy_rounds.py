@@ -15,7 +15,7 @@ def test_each_round_follows_the_fit_to_the_one_before(tmp_path, tiny_bert):
     recipe = Recipe.from_files([tmp_path / "small.csv", tmp_path / "large.csv"], label="mood").override(
         model_name_or_path=tiny_bert, output_dir=str(tmp_path / "out"), num_train_epochs=2, validation_share=0
     )
-    rounds = improve_policy(recipe.override(use_cpu=True, save_strategy="no"))
+    rounds = improve_policy(recipe.override(use_cpu=True, save_strategy="no", per_device_train_batch_size=8))
     assert [result.folder.name for result in rounds] == ["round-0", "round-1", "round-2"]
     assert [len(read_draws(result.folder)) for result in rounds] == [18] * 3
     assert rounds[0].probabilities == {"small": 0.5, "large": 0.5} != rounds[1].probabilities

@@ -10,7 +10,7 @@ from hf_mtl.recipe import Recipe, check
 def test_the_figures_of_a_worked_example(cli, tiny_bert):
     rows = [f"cat {row},pos" for row in range(10)] + [f"{'dog ' * 9}{row},neg" for row in range(5)]
     Path("a.csv").write_text("\n".join(["text,label", *rows, *(f"horse {row}," for row in range(5))]))
-    flags = ["--max_length", 8, "--per_device_train_batch_size", 4, "--validation_share", 0.2]
+    flags = ["--max_length", 8, "--per_device_train_batch_size", 4, "--validation_share", 0.2, "--num_train_epochs", 3]
     shown = cli("check", "a.csv", "--model_name_or_path", tiny_bert, *flags).out
     figures = [
         "a: classification",
