@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial, wraps
 from os import PathLike
 from pathlib import Path
@@ -20,10 +20,12 @@ from .config import MultiTaskConfig
 from .errors import UserError
 from .gradients.process_group import ProcessGroup
 from .redaction import arguments_without_secrets
+from .reporting.console import without_load_reports
 from .tasks import Task
 from .training import devices
 from .training.arguments import show_log
 from .training.checkpointer import Checkpointer
+from .training.progress import prints_briefly, shorten_output
 from .training.publisher import Publisher
 from .training.run import TrainingRun
 from .training.search import search_objective
@@ -87,7 +89,11 @@ class MultiTaskMixin(compat.TrainerHooks):
             "optimizers": optimizers,
             "preprocess_logits_for_metrics": preprocess_logits_for_metrics,
         }
-        super().__init__(args=args, **self.setup.trainer_arguments(given))
+        is_brief = isinstance(self.setup, TaskSetup) and prints_briefly(args, callbacks)
+        with without_load_reports() if is_brief else nullcontext():
+            super().__init__(args=args, **self.setup.trainer_arguments(given))
+        if is_brief:
+            shorten_output(self.callback_handler.callbacks, [task.name for task in self.tasks])
         self.optimizer_cls_and_kwargs = optimizer_cls_and_kwargs  # which `Seq2SeqTrainer` would not take
         devices.check_devices(self.model, self.accelerator, is_model_parallel=self.is_model_parallel)
         self.checkpointer = Checkpointer(args, self.process_group, self.model, is_sharded=self.is_fsdp_enabled)
@@ -127,6 +133,7 @@ class MultiTaskMixin(compat.TrainerHooks):
                     self.run.end()
             if self.setup.finish_heads():
                 self.publisher.weights_changed()
+        self.setup.check_baselines()
         if scores := self.setup.holdout_scores():
             self.log(dict(scores))
         output.metrics.update(scores)
@@ -251,10 +258,10 @@ class MultiTaskMixin(compat.TrainerHooks):
         return loss, logits, labels
 
     def _publish_scores(self, metrics: Mapping[str, float], prefix: str, dataset: Any) -> None:
-        """Validation scores are those of the trainer's own `eval_dataset`, and test scores those named `test_…`."""
-        if prefix == "eval" and (dataset is None or dataset is self.eval_dataset or not self.eval_dataset):
+        split = self.setup.recorded_split(prefix, dataset)
+        if split == "validation":
             self.publisher.add_validation(metrics, self.eval_dataset or dataset, self.state.global_step)
-        elif prefix == "test":
+        elif split == "test":
             self.publisher.add_scores("test", metrics, prefix, self.eval_dataset if dataset is None else dataset)
 
     # Saving and resuming

@@ -23,7 +23,7 @@ def add_inference_arguments(parser: argparse.ArgumentParser) -> None:
         "file", type=Path, metavar="FILE", help="CSV, TSV, JSON, Parquet, Excel, CoNLL or a saved dataset"
     )
     parser.add_argument("--device", help="such as cpu or cuda:0 (default: an accelerator, if there is one)")
-    parser.add_argument("--batch_size", type=_positive, metavar="ROWS", help="rows per forward pass")
+    parser.add_argument("--batch_size", type=positive, metavar="ROWS", help="rows per forward pass")
 
 
 def add_output_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +35,7 @@ def add_tasks_argument(parser: argparse.ArgumentParser, meaning: str, *, require
     parser.add_argument("--task", nargs="+", action="extend", required=required, metavar="NAME", help=meaning)
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)

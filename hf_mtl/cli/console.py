@@ -5,28 +5,24 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-lazy from transformers.utils import logging as transformers_logging
+from ..reporting.console import ConsoleHandler, without_load_reports
 
 
 @contextmanager
 def library_messages(lowest: int = logging.INFO) -> Iterator[None]:
     """Show this package's log on standard error, once per launch, and hide transformers' weight-loading chatter."""
-    logger, handler = logging.getLogger("hf_mtl"), logging.StreamHandler()
-    level, had_bars = logger.level, transformers_logging.is_progress_bar_enabled()
+    logger, handler = logging.getLogger("hf_mtl"), ConsoleHandler()
+    level = logger.level
     logger.setLevel(lowest if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     handler.addFilter(_NewWarnings())
+    handler.addFilter(lambda record: record.name != "hf_mtl.baselines")  # the closing table says it
     logger.addHandler(handler)
-    transformers_logging.disable_progress_bar()  # the Trainer's own bar does not depend on this switch
-    loader = logging.getLogger("transformers.modeling_utils")
-    loader.addFilter(_is_not_load_report)
     try:
-        yield
+        with without_load_reports():
+            yield
     finally:
-        loader.removeFilter(_is_not_load_report)
         logger.removeHandler(handler)
         logger.setLevel(level)
-        if had_bars:
-            transformers_logging.enable_progress_bar()
 
 
 @contextmanager
@@ -51,7 +47,3 @@ class _NewWarnings(logging.Filter):
         repeated = record.levelno == logging.WARNING and record.getMessage() in self._shown
         self._shown.add(record.getMessage())
         return not repeated
-
-
-def _is_not_load_report(record: logging.LogRecord) -> bool:
-    return "LOAD REPORT" not in record.getMessage()

@@ -1,10 +1,12 @@
 """The arguments of the commands that take a recipe, or data files in its place."""
 
 import argparse
+from collections.abc import Iterable
 from typing import Any
 
 from ..errors import UserError
-from .settings import given_settings
+from ..recipe.keys import task_only_keys
+from .settings import flag_value, given_settings
 lazy from ..recipe import Recipe
 
 _FILE_FLAGS = {
@@ -12,7 +14,7 @@ _FILE_FLAGS = {
     "test": "data to score once, at the end",
     "trusted": "a few checked rows of a task whose training labels are noisy",
 }
-_TASK_FLAGS = {
+_READING = {
     "text": "the column of texts or words",
     "text_pair": "the column of second texts",
     "label": "the column of labels",
@@ -22,6 +24,20 @@ _TASK_FLAGS = {
     "prefix": "for seq2seq, what to put before each source, such as 'translate English to German: '",
     "prompt_format": "for causal_lm, `chat` to put prompts through the chat template, or `plain`",
 }
+_MEANINGS = _READING | {
+    "name": "the task's name, for one file (default: the file's)",
+    "role": "primary or auxiliary",
+    "weight": "what the task's loss is multiplied by",
+    "metric": "a metric's name, or a list or mapping in YAML; the first is the headline",
+    "labels": "the classes in order, such as '[neg, pos]'",
+    "class_weights": "balanced, or a list or mapping in YAML",
+    "batch_size": "rows in the task's batch, in place of per_device_train_batch_size",
+    "label_format": "names, indices or multi_hot",
+    "clean_validation": "the validation labels are right, although the training labels are noisy",
+    "covariance_alignment": "learn a map of the token embeddings for each task",
+}
+_SWITCHES = ("clean_validation", "covariance_alignment")
+_VERBATIM = (*_READING, "name")  # a column may be called `true`, and a prefix may begin with a bracket
 
 
 def add_recipe_arguments(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
@@ -39,7 +55,7 @@ def add_recipe_arguments(parser: argparse.ArgumentParser, *, required: bool = Tr
     files = parser.add_argument_group("with data files: other splits, one file per training file, in order")
     for name, meaning in _FILE_FLAGS.items():
         files.add_argument(f"--{name}", nargs="+", action="extend", metavar="FILE", help=meaning)
-    add_task_arguments(parser, "with data files: how to read them (inferred if left out)")
+    add_task_arguments(parser, "with data files: how to read them (inferred if left out)", task_only_keys())
     parser.add_argument_group(
         "settings",
         "--model_name_or_path, --validation_share and every field of MultiTaskConfig and TrainingArguments "
@@ -49,18 +65,20 @@ def add_recipe_arguments(parser: argparse.ArgumentParser, *, required: bool = Tr
     )
 
 
-def add_task_arguments(parser: argparse.ArgumentParser, title: str) -> None:
+def add_task_arguments(parser: argparse.ArgumentParser, title: str, names: Iterable[str] = _READING) -> None:
     columns = parser.add_argument_group(title)
-    for name, meaning in _TASK_FLAGS.items():
-        columns.add_argument(*_spellings(name), metavar="NAME", help=meaning)
+    for name in names:
+        switch: dict[str, Any] = {"nargs": "?", "const": "true"} if name in _SWITCHES else {}
+        columns.add_argument(*_spellings(name), metavar="VALUE", help=_MEANINGS.get(name), **switch)
 
 
 def _spellings(name: str) -> list[str]:
     return list(dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]))
 
 
-def given_task_fields(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in _TASK_FLAGS if getattr(args, name) is not None}
+def given_task_fields(args: argparse.Namespace, names: Iterable[str] = _READING) -> dict[str, Any]:
+    texts = {name: text for name in names if (text := getattr(args, name)) is not None}
+    return {name: text if name in _VERBATIM else flag_value(name, text) for name, text in texts.items()}
 
 
 def given_recipe(args: argparse.Namespace) -> Recipe:
@@ -68,7 +86,8 @@ def given_recipe(args: argparse.Namespace) -> Recipe:
 
 
 def _recipe(args: argparse.Namespace) -> Recipe:
-    options = {name: getattr(args, name) for name in _FILE_FLAGS if getattr(args, name)} | given_task_fields(args)
+    options = {name: getattr(args, name) for name in _FILE_FLAGS if getattr(args, name)}
+    options |= given_task_fields(args, task_only_keys())
     if not any(name == "quickstart" or name.lower().endswith((".yaml", ".yml")) for name in args.inputs):
         if args.data_dir:
             raise UserError("--data_dir replaces a recipe's data. With data files, leave it out.")

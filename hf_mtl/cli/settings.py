@@ -29,8 +29,9 @@ def accept_settings(parser: argparse.ArgumentParser, argv: Sequence[str]) -> Non
 
 def given_settings(args: argparse.Namespace) -> dict[str, Any]:
     texts = {key.removeprefix(_PREFIX): text for key, text in vars(args).items() if key.startswith(_PREFIX)}
+    return {name: flag_value(name, text) for name, text in texts.items()}
+
+
+def flag_value(name: str, text: str) -> Any:
     # Numbers stay text until the field's type is known, so that `--run_name 007` keeps its zeros.
-    return {
-        name: parse_yaml(text, f"--{name}") if text.startswith(("{", "[")) else _WORDS.get(text.lower(), text)
-        for name, text in texts.items()
-    }
+    return parse_yaml(text, f"--{name}") if text.startswith(("{", "[")) else _WORDS.get(text.lower(), text)

@@ -11,6 +11,7 @@ from datasets import Dataset
 from pandas import DataFrame
 
 from ..batching.omissions import Omissions
+from ..batching.table import TokenTable
 from ..batching.tokenizing import (
     NumberedRows,
     Table,
@@ -100,12 +101,15 @@ class Pipeline:
         return predicted
 
     def evaluate(self, dataset: Dataset | DataFrame, task_name: str) -> dict[str, float]:
-        task, dataset, omissions = self.model.task(task_name), as_dataset(dataset), Omissions()
+        task, dataset = self.model.task(task_name), as_dataset(dataset)
+        return task_scores(self.model, task, dataset, *self.labelled_logits(dataset, task), batch_size=self.batch_size)
+
+    def labelled_logits(self, dataset: Dataset, task: Task) -> tuple[TokenTable, torch.Tensor]:
         require_labels(task, dataset)
+        omissions = Omissions()
         table = tokenize(dataset, [task], self.model.tokenizer, omissions=omissions)
         omissions.report(len(dataset))
-        logits = row_logits(self.model, table, [task], self.batch_size)[task.name]
-        return task_scores(self.model, task, dataset, table, logits, batch_size=self.batch_size)
+        return table, row_logits(self.model, table, [task], self.batch_size)[task.name]
 
     def readers(self, tables: Sequence[Sequence[str]], names: Sequence[str] | None = None) -> list[list[Task]]:
         """For each table's columns, the tasks as they read them. A task that reads none is named, or refused."""

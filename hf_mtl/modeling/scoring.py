@@ -18,6 +18,7 @@ from ..batching.tokenizing import Table, input_cells, tokenize
 from ..data.row_numbers import source_name
 from ..errors import UserError
 from ..tasks import Task, label_cells, label_column, score
+from ..tasks.breakdown import breakdown, has_breakdown
 from ..tasks.kinds.language import LanguageKind
 from ..tasks.kinds.question_answering import QuestionAnswering
 from .generation import generate
@@ -135,6 +136,16 @@ def task_scores(
     targets = table.targets(task.name)
     loss = kind.loss(task, logits, targets, label_smoothing).sum() / kind.unit_weights(task, targets).sum()
     return {**score(task, decode(model, task, dataset, table, logits)[0], cells), "loss": loss.item()}
+
+
+def task_breakdown(
+    model: MultiTaskModel, task: Task, dataset: Dataset, table: TokenTable, logits: Tensor, most: int = 20
+) -> dict[str, Any] | None:
+    """Scores by class, confusions and mistakes, for the kinds that have them."""
+    if not has_breakdown(task):
+        return None
+    decoded = decode(model, task, dataset, table, logits)
+    return breakdown(task, input_cells(task, dataset), label_cells(task, dataset), decoded, most)
 
 
 def require_labels(task: Task, dataset: Dataset) -> None:

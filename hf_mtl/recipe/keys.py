@@ -47,6 +47,11 @@ def setting_keys(given: Iterable[Any] = ()) -> list[str]:
     return keys
 
 
+def task_only_keys() -> list[str]:
+    """The fields of `Task` that are not also settings of the run."""
+    return [name for name in _TASK_FIELDS.split() if name not in _CONFIG_FIELDS.split()]
+
+
 def task_keys() -> list[str]:
     return [*_TASK_FIELDS.split(), *SPLITS]
 

@@ -104,6 +104,10 @@ class Recipe:
             for path in paths:
                 require_path(Path(path).expanduser())
         names = _task_names([Path(os.path.abspath(path)) for path in train])
+        if "name" in task_fields:
+            if len(train) > 1:
+                raise UserError("`name` names one task, but there are several files. Name the tasks in a recipe.")
+            names = [task_fields["name"]]
         sources: dict[str, dict[str, Source]] = {
             split: dict(zip(names, paths, strict=False)) for split, paths in files.items()
         }

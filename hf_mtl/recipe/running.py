@@ -17,6 +17,7 @@ from ..modeling.loading import saved_model
 from ..tasks import Task, infer_task, load_metrics, resolve_labels
 from ..tasks.kinds.sequence import SequenceKind
 from ..trainer import MultiTaskTrainer
+from ..training.baselines import warn_of_shortfalls
 from ..training.task_data import declared_tasks
 from .holdout import hold_out
 from .keys import SPLITS
@@ -123,6 +124,7 @@ def run(recipe: Recipe) -> tuple[MultiTaskTrainer, dict[str, float]]:
         )
     trainer = prepared.build_trainer()
     trainer.setup.test_dataset = prepared.data["test"]
+    trainer.setup.checks_baselines = False  # the evaluation below does, with no second pass
     with trainer.checkpointer.run_folder.held():
         trainer.checkpointer.run_folder.refuse_foreign_results()
         with trainer.checkpointer.interruption.deferred():  # a trained model is saved before Ctrl-C has its way
@@ -130,11 +132,17 @@ def run(recipe: Recipe) -> tuple[MultiTaskTrainer, dict[str, float]]:
             trainer.save_model(_internal_call=True)  # any upload waits for the scores
             trainer.save_state()
             trainer.save_metrics("train", metrics)
+        breakdowns: dict[str, Any] = {}
+        trainer.setup.breakdowns = breakdowns
         for split, prefix in (("validation", "eval"), ("test", "test")):
             if data := prepared.data[split]:
                 scores = trainer.evaluate(data if split == "test" else None, metric_key_prefix=prefix)
                 trainer.save_metrics(prefix, scores)
                 metrics |= scores
+        trainer.setup.breakdowns = None
+        if trainer.is_world_process_zero():
+            trainer.checkpointer.run_folder.save_breakdowns(breakdowns)
+            warn_of_shortfalls(trainer.publisher.record, prepared.data["validation"])
         if trainer.args.push_to_hub:
             trainer.push_to_hub()
     return trainer, metrics

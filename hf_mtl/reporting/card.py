@@ -15,6 +15,7 @@ from ruamel.yaml import YAML
 from ..storage.atomic_write import write_atomically, write_json
 from ..storage.card_files import CARD, RECORD, is_generated, signed, unsigned
 from ..storage.formats import read_json, reading
+from .standings import remarks, standings, standings_table
 from .usage import multitask_snippet, stock_snippet
 lazy from ..tasks import Task
 
@@ -37,9 +38,10 @@ class Record:
     base_model: str | None = None  # a Hub id
     datasets: dict[str, dict[str, str]] = field(default_factory=dict)  # Hub ids, by task and split
     scores: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)  # by task, split and metric
-    baselines: dict[str, dict[str, dict[str, dict[str, float]]]] = field(
-        default_factory=dict
-    )  # by task, split, baseline, metric
+    # By task, split, baseline and metric.
+    baselines: dict[str, dict[str, dict[str, dict[str, float]]]] = field(default_factory=dict)
+    headlines: dict[str, tuple[str, bool]] = field(default_factory=dict)  # the main metric, and if lower is better
+    constants: dict[str, int | float] = field(default_factory=dict)  # the commonest label's index, or the mean
     methods: list[tuple[str, str, str]] = field(default_factory=list)  # setting, choice, citation
     settings: dict[str, Any] = field(default_factory=dict)
     name: str | None = None
@@ -97,12 +99,19 @@ def _render(record: Record, tasks: Sequence[Task], name: str, summary: str, libr
         "Usage": f"{_IN_FOLDER}```python\n{snippet}\n```",
         "Tasks": _table(("task", "kind", "role", "input", "labels"), described),
         "Scores": _table(("task", "data", "metric", "value"), scores),
+        "Baselines": _baselines(record, tasks),
         "Methods": _table(("setting", "choice", "source"), record.methods),
         "Settings": _table(("setting", "value"), list(record.settings.items())),
     }
     base = f" Its base model is {_text(record.base_model)}." if record.base_model else ""
     parts = [f"---\n{_front_matter(record, tasks, name, library)}---", f"# {_text(name)}", summary + base]
     return "\n\n".join([*parts, *(f"## {title}\n\n{body}" for title, body in sections.items() if body)]) + "\n"
+
+
+def _baselines(record: Record, tasks: Sequence[Task]) -> str:
+    found = [one for one in standings(record, [task.name for task in tasks]) if one.baselines]
+    table = standings_table(found)
+    return "\n\n".join([_table(table.header, table.rows), *map(_text, remarks(found))])
 
 
 def _front_matter(record: Record, tasks: Sequence[Task], name: str, library: str) -> str:

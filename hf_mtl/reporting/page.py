@@ -13,8 +13,17 @@ from ..storage.atomic_folder import recover
 from ..storage.atomic_write import write_atomically
 from ..storage.checkpoint_folders import complete_checkpoints
 from ..storage.formats import read_json
-from ..storage.model_files import MANIFEST, REPORT, REPORT_SIGNATURE
-from .sections import Section, audit_sections, comparison_sections, grouping_sections, run_sections
+from ..storage.model_files import BREAKDOWN, MANIFEST, REPORT, REPORT_SIGNATURE
+from .card import Record
+from .sections import (
+    Section,
+    audit_sections,
+    baseline_sections,
+    breakdown_sections,
+    comparison_sections,
+    grouping_sections,
+    run_sections,
+)
 lazy from ..data.reading import read_batches
 
 _STATE = "trainer_state.json"
@@ -58,7 +67,9 @@ def _sections(folder: Path) -> Iterator[Section]:
     saved = folder if (folder / _STATE).exists() else [folder, *complete_checkpoints(folder)][-1]
     if state := _read(saved / _STATE):
         files = ("all_results.json", "training_args.json", MANIFEST)
-        yield from run_sections(state, *(_read(saved / name) for name in files))
+        scores, *curves = run_sections(state, *(_read(saved / name) for name in files))
+        yield from (scores, *baseline_sections(Record.read(saved)), *curves)
+        yield from breakdown_sections(_read(saved / BREAKDOWN))
     for path in sorted(folder.glob(f"?*{_AUDIT}")):
         if "confusions" in (summary := _read(path)):
             rows = path.with_name(path.name.removesuffix(_AUDIT))

@@ -8,7 +8,9 @@ import numpy as np
 
 from ..redaction import without_secrets
 from . import figures
+from .card import Record
 from .logs import RunLog, by_task
+from .standings import breakdown_blocks, remarks, standings, standings_table
 from .summaries import Table, comparison_summary, grouping_summary, number
 
 Saved = Mapping[str, Any]
@@ -24,6 +26,7 @@ _SETTINGS = (
     "seed",
 )
 _MOST_NETWORKS = 100
+_MOST_CLASSES = 20
 _LONGEST_CELL = 300
 
 
@@ -67,6 +70,17 @@ def run_sections(state: Saved, results: Saved, settings: Saved, manifest: Saved)
         fewest_tasks = 2 if figure == "weight" else 1  # a lone task's weight says nothing
         if len(log.curves[figure]) >= fewest_tasks:
             yield Section(title, [meaning, figures.task_curves(log.curves[figure], log.tasks)])
+
+
+def baseline_sections(record: Record) -> Iterator[Section]:
+    if found := [one for one in standings(record, record.scores) if one.baselines]:
+        yield Section("Baselines", [standings_table(found), *remarks(found)])
+
+
+def breakdown_sections(breakdowns: Saved) -> Iterator[Section]:
+    for task, found in breakdowns.get("tasks", {}).items():
+        if blocks := list(breakdown_blocks(found, _MOST_CLASSES, _LONGEST_CELL)):
+            yield Section(f"Classes and mistakes: {task} ({found['split']})", blocks)
 
 
 def _setting(value: Any) -> str:

@@ -36,7 +36,8 @@ TOKENIZER = (
     *("chat_template.jinja", "additional_chat_templates/*.jinja"),
 )
 MODEL_FILES = (CARD, RECORD, *NETWORK, *TOKENIZER)
-RESULTS = ("trainer_state.json", *(f"{split}_results.json" for split in ("all", "train", "eval", "test")))
+BREAKDOWN = "breakdown_results.json"  # it quotes rows, so it must never be among `MODEL_FILES`
+RESULTS = ("trainer_state.json", BREAKDOWN, *(f"{split}_results.json" for split in ("all", "train", "eval", "test")))
 _SETTINGS = ("training_args.json", "training_args.bin", "draws.jsonl")
 # These describe one set of weights, and go when it goes. The model loads without them.
 _OF_THE_RUN = ("*trainer_state.json", "*_results.json", *_SETTINGS, "*.pt", "*.pth", "hf_mtl_identity.json", REPORT)

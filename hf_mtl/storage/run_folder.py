@@ -13,8 +13,8 @@ from . import checkpoint_folders, model_files
 from .atomic_folder import STAGING, locked
 from .atomic_write import writing
 from .checkpoint_folders import checkpoints, complete_checkpoints
-from .formats import parse_json
-from .model_files import MANIFEST, NETWORK, RESULTS, TOKENIZER, weights
+from .formats import parse_json, versioned
+from .model_files import BREAKDOWN, MANIFEST, NETWORK, RESULTS, TOKENIZER, weights
 
 logger = logging.getLogger("hf_mtl")
 
@@ -180,6 +180,10 @@ class RunFolder:
                 self._metrics |= metrics
                 files[_ALL_RESULTS] = saved | self._metrics
             self._results |= {name: json.dumps(one, indent=4, sort_keys=True).encode() for name, one in files.items()}
+
+    def save_breakdowns(self, by_task: Mapping[str, Any]) -> None:
+        with self._writing_results():
+            self._results[BREAKDOWN] = json.dumps(versioned({"tasks": by_task}), indent=2).encode()
 
     def save_state(self, state: Mapping[str, Any]) -> None:
         with self._writing_results():

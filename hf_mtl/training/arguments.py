@@ -11,6 +11,7 @@ from transformers.integrations import get_available_reporting_integrations
 from ..config import PLAIN_SETTINGS, MultiTaskConfig
 from ..data.writing import check_folder
 from ..errors import UserError
+from ..reporting.console import ConsoleHandler
 
 logger = logging.getLogger("hf_mtl")
 
@@ -49,7 +50,7 @@ _STOCK_ONLY = {
 def show_log(args: TrainingArguments) -> None:
     """Print what was inferred and chosen, unless the user has set logging up or asked for quiet."""
     if not logger.hasHandlers() and not args.disable_tqdm and args.log_level in ("passive", "info", "debug"):
-        logger.addHandler(logging.StreamHandler())
+        logger.addHandler(ConsoleHandler())
         logger.setLevel(logging.INFO if args.process_index == 0 else logging.ERROR)
 
 

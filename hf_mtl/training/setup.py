@@ -47,6 +47,8 @@ class Setup(ABC):
         self.sources: list[DataSource] = []
         self.trusted = TrustedData([], {})
         self.test_dataset: Mapping[str, Any] = {}  # by task; if set before training, it gets baselines too
+        self.checks_baselines = True  # whether `train` ends by warning of the tasks that did not beat them
+        self.breakdowns: dict[str, Any] | None = None  # if set, `evaluate` puts each task's here
         self.noisy_tasks: list[NoisyTask] = []
         self._trusted_rows: Mapping[str, RowSource] = {}
         self._noise_settings: Any = None
@@ -97,6 +99,9 @@ class Setup(ABC):
     def finish_heads(self) -> bool:
         """Called after the last step, with the weights that are kept. Returns whether it has changed them."""
         return False
+
+    def check_baselines(self) -> None:  # noqa: B027
+        """Called after training, with the final weights."""
 
     def split_parameter_groups(self, optimizer: torch.optim.Optimizer) -> None:  # noqa: B027
         """Called with an optimiser that `Trainer` has just made."""
@@ -192,6 +197,13 @@ class Setup(ABC):
     def write_model(self, folder: Path, state_dict: dict[str, Tensor], draws: Sequence[Draw] | None) -> None: ...
 
     # Evaluating. `super_call` is the same call of `Trainer`'s method.
+
+    def recorded_split(self, prefix: str, dataset: Any) -> str | None:
+        """Validation scores are those of the trainer's own `eval_dataset`, and test scores those named `test_…`."""
+        validation = self.trainer.eval_dataset
+        if prefix == "eval" and (dataset is None or dataset is validation or not validation):
+            return "validation"
+        return "test" if prefix == "test" else None
 
     @abstractmethod
     def evaluate(

@@ -3,7 +3,6 @@
 import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,15 +19,15 @@ from ..batching.loader import Loader
 from ..batching.rows import RowSource
 from ..batching.sources import DataSource
 from ..checks import check_data, enforce
-from ..config import fill_in
+from ..config import MultiTaskConfig, fill_in
 from ..errors import UserError, unknown
 from ..gradients.shards import local
 from ..modeling.adapters import has_adapter
 from ..modeling.loading import assemble, saved_model
 from ..modeling.mean_pooling import choose_pooling
 from ..modeling.model import MultiTaskModel
+from ..modeling.scoring import task_breakdown
 from ..reporting.card import Record
-from ..reporting.logs import by_task
 from ..sampling.draw_log import Draw, write_draws
 from ..step.model_outputs import gathered_logits
 from ..step.task_objective import TaskObjective
@@ -36,11 +35,11 @@ from ..storage.formats import read_json, versioned
 from ..tasks import Task, describe
 from . import defaults, task_data
 from .arguments import check_task_arguments, refuse_overrides
+from .baselines import Baselines
 from .evaluation import EvaluationSet
 from .evaluator import Evaluator
 from .heads import give_heads_their_rate, restoring, start_as_probes, start_at_prior
 from .identity import RunIdentity
-from .record import finite_scores
 from .setup import Setup
 from .thresholds import best_logit_cut
 from .tokens import Tokenizer
@@ -136,6 +135,7 @@ class TaskSetup(Setup):
         self._prepare_validation()
         super().load_data()
         start_at_prior(model, self.sources)
+        self._baselines = Baselines(self.tasks, self.sources)
 
     def reload_data(self) -> None:
         raise UserError("The training data was changed after the tasks were inferred from it. Make another trainer.")
@@ -195,29 +195,26 @@ class TaskSetup(Setup):
 
     def start_heads(self, checkpoint: Path | None) -> None:
         trainer, model = self.trainer, self.trainer.model
-        baselines = {} if checkpoint is None else Record.read(checkpoint).baselines
+        splits = {"validation": self._validation.datasets if self._validation else {}, "test": self.test_dataset}
+        self._baselines.start(model.record, splits, Record.read(checkpoint) if checkpoint else None)
         if checkpoint is None and self.args.head_init == "linear_probe":
             with trainer.accelerator.autocast():
                 probed = start_as_probes(model, self.sources, trainer.process_group)
-            baselines = self._frozen_baselines(probed)
-        model.record.baselines = baselines
-
-    def _frozen_baselines(self, probed: Sequence[str]) -> dict[str, Any]:
-        """The scores of the heads that are linear probes, before the backbone has moved."""
-        model, found = self.trainer.model, {}  # type: ignore[var-annotated]
-        splits = {"validation": self._validation and self._validation.datasets, "test": self.test_dataset}
-        with restoring([bias for _, bias in self._thresholded()]) if probed else nullcontext():
-            for split, given in splits.items():
-                if not (data := {name: given[name] for name in probed if name in (given or {})}):
-                    continue
-                if not found:
+            if any(name in data for name in probed for data in splits.values()):
+                with restoring([bias for _, bias in self._thresholded()]):
                     self.finish_heads()
-                rows = self._validation if split == "validation" else None
-                rows = rows if rows and len(data) == len(given) else self.evaluator.prepare(data, split, quiet=True)
-                scores = self.evaluator.score(model, rows, "", autocast=self.trainer.accelerator.autocast)[1]
-                for name, metrics in by_task(finite_scores(scores, ""), list(data)).items():
-                    found.setdefault(name, {})[split] = {"frozen": metrics}
-        return found
+                    self._baselines.add_frozen(model.record, splits, probed, self._score_quietly)
+
+    def check_baselines(self) -> None:
+        if self.checks_baselines and self._validation is not None:
+            # Plain `TrainingArguments` evaluate only when `Trainer` would.
+            score = self._score_quietly if isinstance(self.args, MultiTaskConfig) else None
+            self._baselines.check(self.trainer.model.record, self._validation.datasets, score)
+
+    def _score_quietly(self, split: str, data: Mapping[str, Dataset]) -> dict[str, float]:
+        rows = self._validation if split == "validation" else None
+        rows = rows if rows and len(data) == len(rows.datasets) else self.evaluator.prepare(data, split, quiet=True)
+        return self.evaluator.score(self.trainer.model, rows, "", autocast=self.trainer.accelerator.autocast)[1]
 
     def _thresholded(self) -> list[tuple[Task, Tensor]]:
         """The trained multi-label tasks, with their output biases."""
@@ -273,7 +270,8 @@ class TaskSetup(Setup):
         data = self._validation if dataset is None else self.evaluator.prepare(dataset, "eval_dataset")
         if data is None:
             raise UserError("There is nothing to evaluate on. Pass an eval_dataset.")
-        _, metrics = self._score(data, prefix)
+        logits, metrics = self._score(data, prefix)
+        self._note(data, logits, self.recorded_split(prefix, dataset))
         trainer.log(metrics)
         trainer.control = trainer.callback_handler.on_evaluate(self.args, trainer.state, trainer.control, metrics)
         return metrics
@@ -284,10 +282,22 @@ class TaskSetup(Setup):
         _refuse_generation_options(generation)
         trainer, data = self.trainer, self.evaluator.prepare(dataset, "test_dataset", scored=False)
         logits, metrics = self._score(data, prefix)
+        self._note(data, logits, self.recorded_split(prefix, dataset))
         trainer.control = trainer.callback_handler.on_predict(self.args, trainer.state, trainer.control, metrics)
         arrays = {task.name: data.arrays(task, logits[task.name]) for task in data.tasks}
         labels = {task.name: arrays[task.name].label_ids for task in data.labelled}
         return PredictionOutput({name: arrays[name].predictions for name in arrays}, labels, metrics)
+
+    def _note(self, data: EvaluationSet, logits: Mapping[str, Tensor], split: str | None) -> None:
+        """What goes with the scores of a split."""
+        if split is None:
+            return
+        model = self.trainer.model
+        self._baselines.follow(model.record, split, {task.name: data.datasets[task.name] for task in data.labelled})
+        for task in data.labelled:
+            outputs = data.datasets[task.name], data.tables[task.name], logits[task.name]
+            if self.breakdowns is not None and (found := task_breakdown(model, task, *outputs)):
+                self.breakdowns[task.name] = {"split": split, **found}
 
     def holdout_scorer(self, task: str, withheld: Any) -> Callable[[np.ndarray], dict[str, float]]:
         self.evaluator.prepare({task: withheld}, "trusted_dataset")  # reports cut rows once, not for every resample

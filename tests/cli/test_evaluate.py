@@ -16,3 +16,11 @@ def test_mistakes(cli, project, saved_run):
     assert "Did you mean 'mood'" in cli("evaluate", saved_run, file, "--task", "moo", status=2).err
     assert "tags" in cli("evaluate", saved_run, file, "--task", "slots", status=2).err
     assert str(project) in cli("evaluate", project, file, "--task", "mood", status=2).err
+
+
+def test_other_data_gets_the_training_datas_constant_answer_and_a_breakdown(cli, saved_run, tmp_path):
+    (tmp_path / "other.csv").write_text("text,label\ngood,pos\ngood,pos\ngood,pos\ngood,neg\n")
+    shown = cli("evaluate", saved_run, "other.csv", "--task", "mood", "--top", 1)
+    assert json.loads(shown.out)["constant_accuracy"] == 0.25, "the training rows are tied, and `neg` comes first"
+    for part in ("The 1 weakest of 2 classes", "Commonest confusions", "Surest mistakes", "a constant answer"):
+        assert part in shown.err

@@ -1,6 +1,10 @@
 import argparse
+import dataclasses
 
-from hf_mtl.cli.recipes import add_recipe_arguments
+import pytest
+
+from hf_mtl import MultiTaskConfig, Task, UserError
+from hf_mtl.cli.recipes import add_recipe_arguments, given_recipe
 from hf_mtl.cli.settings import accept_settings, given_settings
 
 
@@ -30,3 +34,26 @@ def test_column_flags_take_hyphens_as_settings_do():
     accept_settings(parser, argv)
     args = parser.parse_args(argv)
     assert (args.text_pair, args.data_dir, given_settings(args)) == ("b", "c", {})
+
+
+def parsed_recipe(*argv):
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    add_recipe_arguments(parser)
+    accept_settings(parser, argv)
+    return given_recipe(parser.parse_args(argv))
+
+
+@pytest.mark.parametrize("name", [field.name for field in dataclasses.fields(Task)])
+def test_every_task_field_has_a_flag(name):
+    recipe = parsed_recipe(__file__, f"--{name}", "x")
+    is_run_wide = name in {field.name for field in dataclasses.fields(MultiTaskConfig)}
+    assert (recipe.settings if is_run_wide else recipe.tasks[0])[name] == "x"
+
+
+def test_task_flags_take_their_fields_types():
+    flags = ["--name", "a", "--labels", "[x, y]", "--weight", "0.5", "--batch-size", "4", "--prefix", "[de] "]
+    recipe = parsed_recipe(__file__, *flags, "--clean_validation")
+    expected = Task("a", labels=["x", "y"], weight=0.5, batch_size=4, prefix="[de] ", clean_validation=True)
+    assert Task(**recipe.tasks[0]) == expected and list(recipe.sources["train"]) == ["a"]
+    with pytest.raises(UserError, match="several files"):
+        parsed_recipe(__file__, argparse.__file__, "--name", "a")

@@ -4,7 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from hf_mtl import hub
 from hf_mtl.cli.train import score_table
+from hf_mtl.reporting.card import Record
+from hf_mtl.storage.model_files import BREAKDOWN, written
 
 
 def read_json(path):
@@ -16,8 +19,11 @@ def test_a_recipe_trains_saves_and_prints_its_scores(cli, project):
     results = read_json("runs/recipe/all_results.json")
     assert read_json("runs/recipe/trainer_state.json")["global_step"] == 2
     assert {"train_loss", "eval_mood_accuracy"} <= set(results)
-    assert re.search(rf"mood +test .*accuracy {results['test_mood_accuracy']:.4f}", shown.out)
-    assert re.search(rf"slots +validation .*f1 {results['eval_slots_f1']:.4f}", shown.out)
+    assert re.search(rf"mood +test +accuracy +{results['test_mood_accuracy']:.4f} +0.5000 +[01]\.", shown.out)
+    assert re.search(rf"slots +validation +f1 +{results['eval_slots_f1']:.4f} +0.0000 +[01]\.", shown.out)
+    assert "{" not in shown.out + shown.err and "LOAD REPORT" not in shown.err
+    assert re.search(r"validation at step 2: mood accuracy [\d.]+, slots f1 [\d.]+, loss", shown.err)
+    assert any("eval_mood_accuracy" in entry for entry in read_json("runs/recipe/trainer_state.json")["log_history"])
     assert "token_classification" in shown.err, "the log says what was inferred"
 
 
@@ -90,14 +96,28 @@ def test_the_quick_start_runs(cli, tiny_bert):
     assert {"test_intent_accuracy", "test_slots_f1", "test_emotions_f1"} <= set(results)
 
 
-def test_the_table_tells_apart_tasks_with_a_common_prefix():
-    metrics = {"eval_a_f1": 0.1, "test_a_f1": 0.5, "eval_a_b_f1": 0.25, "test_runtime": 3}
-    assert [line.split()[:4] for line in score_table(["a", "a_b", "c"], metrics).splitlines()[2:]] == [
-        ["a", "test", "f1", "0.5000"],
-        ["a_b", "validation", "f1", "0.2500"],
-        ["c", "none", "give", "validation"],
-    ]
-    assert "b_f1" not in score_table(["a", "a_b"], {"eval_a_f1": 0.1, "eval_a_b_f1": 0.25})
+def test_the_table_prefers_test_scores_and_names_tasks_without_any():
+    record = Record(scores={"a": {"validation": {"f1": 0.1}, "test": {"f1": 0.5}}, "b": {"validation": {"f1": 0.25}}})
+    _, _, first, second, *_, last = score_table(["a", "b", "c"], record).splitlines()
+    assert first.split() == ["a", "test", "f1", "0.5000", "-", "-"]
+    assert second.split()[:4] == ["b", "validation", "f1", "0.2500"]
+    assert last == "Give validation or test data for scores of c."
+
+
+def test_rows_reach_the_report_but_no_file_that_is_uploaded(cli, project, tiny_bert):
+    secret = "<b>good</b> zanzibar"
+    Path("test.csv").write_text(f"text,label\n{secret},pos\n{secret},neg\n")  # one of them must be a mistake
+    flags = ["--model_name_or_path", tiny_bert, "--max_steps", 1, "--name", "mood", "--class_weights", "balanced"]
+    verdict = "mood did not beat a constant answer (test accuracy 0.5000 against 0.5000)"
+    assert verdict in cli("train", project / "mood-train.csv", "--test", "test.csv", *flags).out
+    run = Path("runs/mood")
+    assert verdict in (run / "README.md").read_text()
+    holding = [path.name for path in run.rglob("*") if path.is_file() and b"zanzibar" in path.read_bytes()]
+    assert holding == [BREAKDOWN] and BREAKDOWN in written(run) and BREAKDOWN not in hub._model_files(run)
+    assert "format_version" in read_json(run / BREAKDOWN)
+    cli("report", run)
+    page = (run / "report.html").read_text()
+    assert verdict in page and "&lt;b&gt;good&lt;/b&gt; zanzibar" in page and "<b>" not in page
 
 
 def test_rows_are_held_out_unless_switched_off(cli, project, tiny_bert):
