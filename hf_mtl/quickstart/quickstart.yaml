@@ -15,20 +15,11 @@ tasks:
     validation: snips/validation.jsonl.gz
     test: snips/test.jsonl.gz
   - name: emotions
-    role: auxiliary
     label: labels
-    class_weights: balanced
     train: goemotions/train.jsonl.gz
     validation: goemotions/validation.jsonl.gz
     test: goemotions/test.jsonl.gz
 
-gradient_method: projection
-sampler: exp3
-
 output_dir: runs/quickstart
 max_length: 64
 max_steps: 700
-per_device_train_batch_size: 16
-learning_rate: 4.0e-4
-warmup_steps: 20
-logging_steps: 100

@@ -24,6 +24,8 @@ _MOST_UNITS = 16384
 _PENALTIES = (4096.0, 512.0, 64.0, 8.0, 1.0)  # on standardised features, for the summed loss
 _FEW_ROWS, _PENALTY_FOR_FEW = 100, 8.0  # with fewer, held-out rows could not tell penalties apart
 _ITERATIONS = 12
+# The same classes with less confidence. A probe that is sure of its training rows would leave them no gradient.
+_SOFTMAX_SCALE = 0.4
 
 
 def can_probe(task: Task) -> bool:
@@ -49,9 +51,10 @@ def probe_heads(model: MultiTaskModel, source: DataSource, tasks: Sequence[Task]
             has_bias = layer.bias is not None
             fitted = fit_linear(task, features[task.name][kept], targets[kept], unit_rows[kept], has_bias=has_bias)
         if fitted := process_group.broadcast(fitted):
+            scale = _SOFTMAX_SCALE if task.spec.categorical else 1.0
             for parameter, values in zip((layer.weight, layer.bias), fitted, strict=True):
                 if parameter is not None:
-                    parameter.detach().copy_(sharded_like(values, parameter))
+                    parameter.detach().copy_(sharded_like(scale * values, parameter))
 
 
 @contextmanager
