@@ -90,7 +90,7 @@ def scores(case: Case, outputs: dict[str, list[np.ndarray]], prepared: dict[str,
     return {split: score(split, threshold) for split in SCORED}
 
 
-def stock(model: str, case: Case, seed: int, learning_rate: float, bf16: bool = False) -> dict[str, float]:
+def stock(model: str, case: Case, seed: int, learning_rate: float) -> dict[str, float]:
     """Batches of 16 grouped by length, a tenth of warm-up, and more epochs for fewer rows. Times training alone."""
     start = time.process_time()
     transformers.set_seed(seed)
@@ -114,7 +114,6 @@ def stock(model: str, case: Case, seed: int, learning_rate: float, bf16: bool = 
             num_train_epochs=round(np.clip(6 * (1000 / len(train)) ** 0.3, 3, 20)),
             warmup_steps=0.1,
             train_sampling_strategy="group_by_length",
-            bf16=bf16,
             seed=seed,
             **{"save_strategy": "no", "disable_tqdm": True, "use_cpu": True},
         )

@@ -25,7 +25,6 @@ def remembered(run: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def tuned_stock(model: str, case: Case, seed: int) -> dict[str, float]:
-    """At the best of three learning rates, on the first seed's validation score. Only DistilBERT runs in bf16."""
-    bf16 = model == "distilbert"
-    rate = max(RATES[model], key=lambda rate: remembered(peers.stock, model, case, 0, rate, bf16)["validation"])
-    return remembered(peers.stock, model, case, seed, rate, bf16)
+    """At the best of three learning rates, on the first seed's validation score."""
+    rate = max(RATES[model], key=lambda rate: remembered(peers.stock, model, case, 0, rate)["validation"])
+    return remembered(peers.stock, model, case, seed, rate)

@@ -70,6 +70,8 @@ def write_stock_card(folder: Path, record: Record, task: Task) -> None:
     library = "peft" if (folder / "adapter_config.json").is_file() else "transformers"
     snippet = stock_snippet(task, adapter=library == "peft", tokenizer=(folder / "tokenizer_config.json").is_file())
     summary = f"Trained with hf_mtl. It loads with {library}, and does not need hf_mtl."
+    if task.pooling == "mean":
+        summary += " Its last encoder layer only averages the tokens, so use it for inference, and do not fine-tune it."
     _write(folder, _render(record, [task], record.name or task.name, summary, library, snippet))
 
 
