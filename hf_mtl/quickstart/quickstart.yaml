@@ -22,4 +22,8 @@ tasks:
 
 output_dir: runs/quickstart
 max_length: 64
-max_steps: 700
+max_steps: 1100
+per_device_train_batch_size: 16
+learning_rate: 4.0e-4
+# The emotions are learned soonest, so the other two tasks get most of the steps.
+sampler: {name: fixed, shares: {intent: 4, slots: 5, emotions: 1}}
