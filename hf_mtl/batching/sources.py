@@ -1,7 +1,7 @@
 """A tokenised dataset with the tasks that learn from it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 
 from ..errors import UserError
 from ..tasks import Task
+from ..tasks.votes import Votes
 from .packing import TaskInputs
 from .rows import Rows, RowSource
 
@@ -21,6 +22,8 @@ class DataSource:
     tasks: Sequence[Task]
     batch_size: int | None = None  # over all ranks and micro-batches, if it does not follow the layout
     mask: Callable[[Rows, Iterable[Sequence[int]]], Rows] | None = None  # for a masked language model
+    votes: Mapping[str, Votes] = field(default_factory=dict)  # by task; its targets are their majority
+    unlabelled: bool = False  # its rows without a label are there to be learned from
 
     def scan(self, size: int = 4096) -> Iterator[Rows]:
         """Every row, in order."""

@@ -150,7 +150,10 @@ class _Split:
     def _left_out(self) -> Iterator[Problem]:
         split = f"of the {self.name} data"
         marks = " -100 counts as blank, and so does -1 unless `labels` lists it." * bool(self.labels.index.classes)
-        if len(rows := np.flatnonzero(~self.labels.labelled)):
+        rows = np.flatnonzero(~self.labels.labelled)
+        if len(rows) and self.name == "train" and self.task.has_votes:
+            yield self._for_task(f"no source has voted on {_rows(len(rows))}, which count as unlabelled.", rows)
+        elif len(rows):
             yield self._for_task(
                 f"leaving out {_rows(len(rows))} {split} with a blank {self.task.label!r}.{marks}", rows
             )

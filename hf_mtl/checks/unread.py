@@ -7,6 +7,7 @@ from datasets import Dataset
 from ..data.tag_schemes import entity_types, marks_entities
 from ..data.word_counts import reads_as_prose
 from ..tasks import Task, input_columns, words
+from ..tasks.answers import TALLIED
 from ..tasks.cells import as_nested
 from ..tasks.classes import TOKEN_IDS
 from ..tasks.infer.columns import holds_text
@@ -19,7 +20,7 @@ def unread_columns(task: Task, dataset: Dataset, label_columns: Collection[str |
     if task.text == TOKEN_IDS:
         return
     for name in dataset.column_names:
-        if name in inputs or name in label_columns or not holds_text(dataset, name):
+        if name in (*inputs, TALLIED) or name in label_columns or not holds_text(dataset, name):
             continue
         sample = LabelColumn(dataset, name).sample
         tags = {word for cell in sample.values() for word in words(cell)}

@@ -15,6 +15,7 @@ lazy from ..modeling.scoring import task_breakdown, task_scores
 lazy from ..reporting.standings import Standing, breakdown_blocks
 lazy from ..tasks import label_cells
 lazy from ..tasks.constant import constant_scores
+lazy from ..tasks.votes import tallied
 
 _CELL_WIDTH = 60
 
@@ -35,6 +36,7 @@ def run(args: argparse.Namespace) -> None:
                 f"{args.run} has several tasks. Choose one with --task: {', '.join(t.name for t in tasks)}."
             )
         model, [task] = pipe.model, tasks
+        table = tallied(task, table)
         enforce(check_data(tasks, {}, test={task.name: table}))
         outputs = pipe.labelled_logits(table, task)
         scores = task_scores(model, task, table, *outputs, batch_size=args.batch_size)

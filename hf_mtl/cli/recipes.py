@@ -18,6 +18,8 @@ _READING = {
     "text": "the column of texts or words",
     "text_pair": "the column of second texts",
     "label": "the column of labels",
+    "votes": "a column that maps sources to labels or lists labels, or a column for each source: '[ann, bob]'",
+    "annotator": "with one row for each answer, the column that says who gave it",
     "kind": "classification, multi_label, regression, token_classification, multiple_choice, question_answering, "
     "masked_lm, causal_lm or seq2seq",
     "question": "for multiple_choice, the column that is appended to the text",
@@ -78,7 +80,10 @@ def _spellings(name: str) -> list[str]:
 
 def given_task_fields(args: argparse.Namespace, names: Iterable[str] = _READING) -> dict[str, Any]:
     texts = {name: text for name in names if (text := getattr(args, name)) is not None}
-    return {name: text if name in _VERBATIM else flag_value(name, text) for name, text in texts.items()}
+    fields = {name: text if name in _VERBATIM else flag_value(name, text) for name, text in texts.items()}
+    if texts.get("votes", "").startswith("["):
+        fields["votes"] = [name.strip().strip("'\"") for name in texts["votes"].strip("[] ").split(",")]
+    return fields
 
 
 def given_recipe(args: argparse.Namespace) -> Recipe:

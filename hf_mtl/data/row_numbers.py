@@ -1,10 +1,12 @@
 """How messages point at data: rows count from 0, as a `Dataset`'s do, and a file's lines from 1, as an editor's do."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
 from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
-lazy from datasets import Dataset
+lazy import pyarrow as pa
+lazy from datasets import Dataset, Features
 
 _SHOWN = 10
 
@@ -29,6 +31,33 @@ def select_rows(dataset: Dataset, rows: np.ndarray) -> Dataset:
     return selected
 
 
+def with_columns(
+    dataset: Dataset,
+    added: Mapping[str, pa.Array],
+    dropped: Collection[str] = (),
+    *,
+    renamed: Mapping[str, str] | None = None,
+    rows: np.ndarray | None = None,
+) -> Dataset:
+    """The dataset, or those `rows` of it, with other columns. An added one takes the place of its namesake."""
+    gone, table = {*dropped} - {*added}, dataset.with_format("arrow")[:]
+    columns, features = {}, Features.from_arrow_schema(pa.schema({name: added[name].type for name in added}))
+    for name in (name for name in dataset.column_names if name not in gone):
+        if name in added:
+            columns[name] = added[name]
+        else:
+            new = (renamed or {}).get(name, name)
+            columns[new] = table[name] if rows is None else table[name].take(rows)
+            features[new] = dataset.features[name]
+    columns |= added
+    info = dataclasses.replace(dataset.info, features=Features({name: features[name] for name in columns}))
+    changed = Dataset(pa.table(columns), info=info)
+    _origins[changed] = _origin(dataset, np.arange(len(dataset)) if rows is None else rows)
+    if rows is not None or is_selection(dataset):
+        _selections.add(changed)
+    return changed
+
+
 def is_selection(dataset: Dataset) -> bool:
     """Whether `select_rows` made it. What only a whole table shows, such as a total, was judged before."""
     return dataset in _selections
@@ -42,7 +71,9 @@ def source_name(dataset: Dataset, default: str = "the data") -> str:
 
 def rows_in(dataset: Dataset, rows: Sequence[int] | np.ndarray) -> str:
     """Such as "rows 2, 7 (counting from 0; lines 4, 9)"."""
-    return row_names(*_origin(dataset, np.asarray(rows)))
+    numbers, lines = _origin(dataset, np.asarray(rows))
+    once = np.sort(np.unique(numbers, return_index=True)[1])  # a row may have been repeated for each of its votes
+    return row_names(numbers[once], None if lines is None else lines[once])
 
 
 def row_names(rows: Sequence[int] | np.ndarray, lines: Sequence[int] | np.ndarray | None = None) -> str:

@@ -25,32 +25,40 @@ def hold_out(
     share: float | None,
     seed: int,
     trusted: Mapping[str, Dataset] | None = None,
+    files: Mapping[str, Dataset] | None = None,
 ) -> tuple[dict[str, Dataset], dict[str, Dataset]]:
     """The training data that remains, and validation data for those of the tasks `needing` it that can have some.
 
     Tasks that share a dataset lose the same rows, so none trains on what another is scored on. Rows that
-    repeat a `trusted` one stay in training, for the same reason.
+    repeat a `trusted` one stay in training, for the same reason. `files` is the data before its votes were tallied.
     """
     remaining = dict(train)
     validation: dict[str, Dataset] = {}
-    for dataset in dict.fromkeys(train[name] for name in needing):
-        readers = [task for task in tasks if train[task.name] is dataset]
+    tables = {name: (id((files or train)[name]), len(train[name])) for name in train}
+    for table in dict.fromkeys(tables[name] for name in needing):
+        readers = [task for task in tasks if tables[task.name] == table]
         readers.sort(key=lambda task: (task.name not in needing, not task.primary))
-        labels = [LabelScan(task, dataset) for task in readers]
-        checked = np.zeros(len(dataset), bool)
+        labels = [LabelScan(task, train[task.name]) for task in readers]
+        checked = np.zeros(table[1], bool)
         for task in (task for task in readers if trusted and task.name in trusted):
             with suppress(UserError):  # a missing column, which the checks report
-                checked |= np.isin(_keys(task, dataset), _keys(task, (trusted or {})[task.name]))
-        held = _choose(readers, labels, dataset, checked, share, seed)
+                checked |= np.isin(_keys(task, train[task.name]), _keys(task, (trusted or {})[task.name]))
+        held = _choose(readers, labels, train, checked, share, seed)
         served = [
             task.name
             for task, column in zip(readers, labels, strict=True)
             if task.name in needing and (column.labelled & held).sum() >= _FEWEST_ROWS
         ]
         if served:
-            remaining |= dict.fromkeys((task.name for task in readers), select_rows(dataset, np.flatnonzero(~held)))
-            validation |= dict.fromkeys(served, select_rows(dataset, np.flatnonzero(held)))
+            remaining |= _selected(train, [task.name for task in readers], ~held)
+            validation |= _selected(train, served, held)
     return remaining, validation
+
+
+def _selected(datasets: Mapping[str, Dataset], names: Sequence[str], rows: np.ndarray) -> dict[str, Dataset]:
+    """Tasks that share a dataset go on doing so."""
+    parts = {dataset: select_rows(dataset, np.flatnonzero(rows)) for dataset in {datasets[name] for name in names}}
+    return {name: parts[datasets[name]] for name in names}
 
 
 def _keys(task: Task, dataset: Dataset) -> np.ndarray:
@@ -60,12 +68,13 @@ def _keys(task: Task, dataset: Dataset) -> np.ndarray:
 def _choose(
     tasks: Sequence[Task],
     labels: Sequence[LabelScan],
-    dataset: Dataset,
+    datasets: Mapping[str, Dataset],
     kept: np.ndarray,
     share: float | None,
     seed: int,
 ) -> np.ndarray:
     """A mask of the rows to hold out."""
+    dataset = datasets[tasks[0].name]
     labelled = np.any([column.labelled for column in labels], axis=0)
     share = min(DEFAULT_SHARE, DEFAULT_MOST_ROWS / max(labelled.sum(), 1)) if share is None else share
     _, texts, copies = np.unique(_keys(tasks[0], dataset), return_inverse=True, return_counts=True)
@@ -78,7 +87,7 @@ def _choose(
         for rows in (np.unique(rows) for rows in column.rows.values() or [np.flatnonzero(column.labelled)]):
             free[rows if len(rows) < _TINY_CLASS else rows[np.argsort(priority[rows])[-2:]]] = False
 
-    strata = np.stack([_strata(task, column, dataset) for task, column in zip(tasks, labels, strict=True)])
+    strata = np.stack([_strata(task, column, datasets[task.name]) for task, column in zip(tasks, labels, strict=True)])
     strata = random.permutation(strata.max() + 1)[strata]
     order = np.lexsort([priority, *strata[::-1]])
     order = order[free[order]]

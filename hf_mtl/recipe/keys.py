@@ -35,7 +35,7 @@ _CONFIG_FIELDS = """
 """
 _TASK_FIELDS = """
     name kind text text_pair label role weight metric labels class_weights batch_size max_length noise_method
-    clean_validation label_format question prefix covariance_alignment prompt_format pooling
+    clean_validation label_format question prefix covariance_alignment prompt_format pooling votes annotator
 """
 
 

@@ -16,6 +16,7 @@ from ..errors import UserError
 from ..modeling.loading import saved_model
 from ..tasks import Task, infer_task, load_metrics, resolve_labels
 from ..tasks.kinds.sequence import SequenceKind
+from ..tasks.votes import tallied
 from ..trainer import MultiTaskTrainer
 from ..training.baselines import warn_of_shortfalls
 from ..training.task_data import declared_tasks
@@ -81,6 +82,7 @@ def prepare(recipe: Recipe) -> PreparedRecipe:
         declared = declared and declared_tasks(
             declared, None, getattr(prepared.model, "tasks", ()), getattr(prepared.config, "max_length", None)
         )
+    given = dict(files["train"])
     for task in declared:
         if task.name in files["train"]:
             _resolve(task, prepared)
@@ -89,7 +91,9 @@ def prepare(recipe: Recipe) -> PreparedRecipe:
     needing = [task.name for task in prepared.tasks if task.name not in recipe.sources["validation"]]
     if prepared.config is not None and recipe.validation_share != 0:
         seed = prepared.config.seed if prepared.config.data_seed is None else prepared.config.data_seed
-        train, held = hold_out(prepared.tasks, files["train"], needing, recipe.validation_share, seed, files["trusted"])
+        train, held = hold_out(
+            prepared.tasks, files["train"], needing, recipe.validation_share, seed, files["trusted"], given
+        )
         prepared.data |= {"train": train, "validation": files["validation"] | held}
         for name in (name for name in needing if name not in held):
             message = f"Task {name!r} has too few rows to hold some out, so it is not validated. Give it `validation`."
@@ -106,8 +110,12 @@ def _resolve(task: Task, prepared: PreparedRecipe) -> None:
         try:
             resolved = resolve_labels(inferred, dataset)
         except UserError:
-            prepared.problems += check_data([inferred], {}, *(prepared.files[split] for split in SPLITS[1:]))
+            if not task.has_votes:
+                prepared.problems += check_data([inferred], {}, *(prepared.files[split] for split in SPLITS[1:]))
             raise
+        for split, datasets in prepared.files.items():
+            if task.name in datasets:
+                datasets[task.name] = tallied(resolved, datasets[task.name], training=split == "train")
         prepared.tasks.append(resolved)
         load_metrics(resolved)
 

@@ -30,6 +30,8 @@ _SETTINGS: dict[str, tuple[Any, str]] = {
     "text": (str | None, "a column name"),
     "text_pair": (str | None, "a column name"),
     "label": (str | None, "a column name"),
+    "votes": (str | Annotated[list[str], Field(min_length=1)] | None, "a column name, or a list of them"),
+    "annotator": (str | None, "a column name"),
     "role": (Literal["primary", "auxiliary"], "'primary' or 'auxiliary'"),
     "weight": (_Weight, "a number, 0 or more"),
     "labels": (list[str | bool | int | float] | None, "a list of label names"),
@@ -76,6 +78,8 @@ class Task:
         prompt_format: Whether causal_lm takes a text as a user's turn in the chat template (`"chat"`), or as it is
             (`"plain"`).
         pooling: Overrides the run's: `"mean"` for a linear head on the mean hidden state, or `"stock"`.
+        votes: A column that maps sources to labels or lists labels, or a list of columns, one for each source.
+        annotator: The column that says who gave a row's label. Rows with the same input are then one item.
     """
 
     name: str
@@ -98,6 +102,8 @@ class Task:
     covariance_alignment: bool = False
     prompt_format: str | None = None
     pooling: str | None = None
+    votes: str | list[str] | None = None
+    annotator: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not _NAME.fullmatch(self.name) or _LOG_PREFIX.match(self.name):
@@ -111,6 +117,8 @@ class Task:
                 setattr(self, key, _VALIDATORS[key].validate_python(getattr(self, key)))
             except ValidationError:
                 raise self.error(f"`{key}` must be {expected}.") from None
+        if self.votes and self.annotator:
+            raise self.error("`votes` is for a row with all its answers, and `annotator` for one with one. Set one.")
         if self.labels is not None:
             self.labels = [label if isinstance(label, str) else label_name(label) for label in self.labels]
             if len(set(self.labels)) < len(self.labels) or not all(label.strip() for label in self.labels):
@@ -128,6 +136,10 @@ class Task:
     def output_names(self) -> list[str]:
         """The labels that the head scores. Those of a regression only vouch for odd values."""
         return [] if self.kind == "regression" else self.labels or []
+
+    @property
+    def has_votes(self) -> bool:
+        return bool(self.votes or self.annotator)
 
     @property
     def primary(self) -> bool:

@@ -15,6 +15,7 @@ from ..gradients.process_group import ProcessGroup
 from ..modeling.model import MultiTaskModel
 from ..tasks import Task
 from ..tasks.kinds.language import LanguageKind
+from ..tasks.votes import all_tallied
 from . import task_data
 from .evaluation import EvaluationSet, spread_over
 from .tokens import Tokenizer
@@ -39,6 +40,8 @@ class Evaluator:
     def prepare(self, dataset: Any, argument: str, *, scored: bool = True, quiet: bool = False) -> EvaluationSet:
         """Check and tokenise what the user passed as `argument`."""
         datasets = task_data.datasets_by_task(argument, dataset, self._tasks)
+        # Predictions are for the rows as they are given, so those are not gathered into items.
+        datasets = all_tallied([task for task in self._tasks if scored or not task.annotator], datasets)
         return EvaluationSet(self._tokenizer, self._tasks, datasets, scored=scored, quiet=quiet)
 
     def score(

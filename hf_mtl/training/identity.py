@@ -59,6 +59,8 @@ def run_identity(
             settings = {key: value for key, value in task.to_json().items() if key not in ("metric", "batch_size")}
             found |= {f"`{key}` of task {task.name!r}": value for key, value in settings.items()}
             found[f"the data of task {task.name!r}"] = f"{len(source.rows)} rows ({source.rows.fingerprint()[:12]})"
+            if task.name in source.votes:
+                found[f"the votes of task {task.name!r}"] = source.votes[task.name].fingerprint()[:12]
             if task.prompt_format == "chat" and task.label != task.text:
                 hints[f"the data of task {task.name!r}"] = _PLAIN_PROMPTS
             found[f"{_BATCH} of task {task.name!r}" if task.batch_size else _BATCH] = layout.rows_per_draw(task)

@@ -15,20 +15,28 @@ from ..batching.tokenizing import input_key
 from ..data.header import COMPARED_ROWS, refuse_data_as_names
 from ..data.reading import as_dataset
 from ..errors import UserError, unknown
-from ..tasks import Task, check_names, load_metrics, resolve_task
+from ..tasks import Task, check_names, label_cells, load_metrics, resolve_task
 from ..tasks.kinds.sequence import SequenceKind, text_of
+from ..tasks.votes import read_votes
 from .tokens import Tokenizer
 
 logger = logging.getLogger("hf_mtl")
 
 _SOLE_TASK = "task"
 _FIXED_BY_TRAINING = ("kind", "labels", "pooling")
+_OF_THE_DATA: dict[str, Any] = dict.fromkeys(("votes", "annotator"))  # other training data need not have these columns
 
 
 def declared_tasks(
-    tasks: Sequence[Task] | None, train_dataset: Any, saved: Sequence[Task], max_length: int | None = None
+    tasks: Sequence[Task] | None,
+    train_dataset: Any,
+    saved: Sequence[Task],
+    max_length: int | None = None,
+    *,
+    trains: bool = True,
 ) -> list[Task]:
     """The run's tasks as the user describes them, filled in from the saved model's tasks of the same names."""
+    saved = [dataclasses.replace(task, **_OF_THE_DATA) for task in saved] if trains else saved
     known = {task.name: dataclasses.replace(task, max_length=max_length or task.max_length) for task in saved}
     if tasks is None:
         names = list(train_dataset) if isinstance(train_dataset, Mapping) else list(known) or [_SOLE_TASK]
@@ -116,9 +124,11 @@ def sources(
     datasets: Mapping[str, Dataset],
     collators: Mapping[str, Any],
     noisy: Collection[str] = (),
+    *,
+    are_trusted: bool = False,
 ) -> list[DataSource]:
     """Tokenise the rows of each group of tasks once. A noisy task draws rows by its own rules, so it stays alone."""
-    alone = {*collators, *noisy}
+    alone = {*collators, *noisy, *(task.name for task in tasks if task.has_votes)}
     found = []
     for group in sharing_input(
         tasks, datasets, lambda task: task.batch_size, lambda task: task.name in alone and task.name
@@ -131,9 +141,14 @@ def sources(
         if first.spec.masks_tokens and first.name in noisy:
             raise first.error("masked_lm has no labels that could be wrong. Give it no trusted rows.")
         mask = partial(mask_tokens, tokenizer=tokenizer.tokenizer) if first.spec.masks_tokens else None
-        found.append(
-            DataSource(CollatedRows(Features(table, first), collator, first) if collator else table, group, mask=mask)
-        )
+        rows = CollatedRows(Features(table, first), collator, first) if collator else table
+        found.append(source := DataSource(rows, group, mask=mask))
+        if first.has_votes and not are_trusted:
+            if collator and first.spec.per_word:
+                raise first.error("a data_collator drops the words without a tag, which votes need. Leave it out.")
+            targets = table.targets(first.name)
+            source.votes = {first.name: read_votes(first, datasets[first.name], targets)}
+            source.unlabelled = any(cell is None for cell in label_cells(first, datasets[first.name]))
         if len(group) > 1:
             logger.info("%s share their rows and encoder pass.", " and ".join(task.name for task in group))
     return found

@@ -33,6 +33,7 @@ from ..step.model_outputs import gathered_logits
 from ..step.task_objective import TaskObjective
 from ..storage.formats import read_json, versioned
 from ..tasks import Task, describe
+from ..tasks.votes import all_tallied
 from . import defaults, task_data
 from .arguments import check_task_arguments, refuse_overrides
 from .baselines import Baselines
@@ -81,10 +82,17 @@ class TaskSetup(Setup):
             raise UserError("compute_loss_func cannot be split by task. Define a TaskKind instead.")
         model = saved_model(given["model"], self._declared or (), args.model_init_kwargs)
         saved_tasks = getattr(model, "tasks", ())
-        declared = task_data.declared_tasks(self._declared, given["train_dataset"], saved_tasks, args.max_length)
+        declared = task_data.declared_tasks(
+            self._declared,
+            given["train_dataset"],
+            saved_tasks,
+            args.max_length,
+            trains=given["train_dataset"] is not None,
+        )
         train = task_data.datasets_by_task("train_dataset", given["train_dataset"], declared)
         validation = task_data.datasets_by_task("eval_dataset", given["eval_dataset"], declared)
         self.tasks = task_data.resolved_tasks(declared, train, validation)
+        train, validation = all_tallied(self.tasks, train, training=True), all_tallied(self.tasks, validation)
         if not self._data_is_checked:
             enforce(check_data(self.tasks, train, validation))
         self._collators = given["data_collator"]
@@ -169,9 +177,9 @@ class TaskSetup(Setup):
             raise UserError("Every task has weight 0, so nothing would be trained. Give one a weight above 0.")
         collators = task_data.by_task("data_collator", self._collators, self.tasks)
         trusted = task_data.datasets_by_task("trusted_dataset", self.trainer.trusted_dataset, self.tasks)
-        self.trusted = TrustedData(self.tasks, trusted)
+        self.trusted = TrustedData(self.tasks, all_tallied(self.tasks, trusted))
         train, trusted = self.trusted.withhold(self.trainer.train_dataset or {}, self.args)
-        trusted_sources = task_data.sources(self._tokenizer, trained, trusted, collators, trusted)
+        trusted_sources = task_data.sources(self._tokenizer, trained, trusted, collators, trusted, are_trusted=True)
         sources = task_data.sources(self._tokenizer, trained, train, collators, trusted)
         return sources, {source.tasks[0].name: source.rows for source in trusted_sources}
 

@@ -13,6 +13,7 @@ from ..config import MultiTaskConfig
 from ..data.row_numbers import row_names, select_rows
 from ..errors import UserError
 from ..tasks import BLANK, Task, input_columns
+from ..tasks.votes import all_tallied
 from .task_data import datasets_by_task
 
 logger = logging.getLogger("hf_mtl")
@@ -38,7 +39,7 @@ class TrustedData:
         if self._tasks:
             names = {task.name for task in self._tasks}
             theirs = {name: data[name] for name in names & set(data)} if isinstance(data, Mapping) else data
-            other = {split: datasets_by_task(f"the {split} data", theirs, self._tasks)}
+            other = {split: all_tallied(self._tasks, datasets_by_task(f"the {split} data", theirs, self._tasks))}
             found = check_data(self._tasks, {}, trusted=self._given, **other)
             enforce([problem for problem in found if problem.split == "trusted" and problem not in self._problems])
 

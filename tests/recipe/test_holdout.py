@@ -8,7 +8,9 @@ from datasets import Dataset
 from hf_mtl import Task
 from hf_mtl.data.reading import read_table
 from hf_mtl.data.row_numbers import rows_in
+from hf_mtl.recipe import Recipe
 from hf_mtl.recipe.holdout import hold_out
+from hf_mtl.recipe.running import prepare
 from hf_mtl.tasks import resolve_task
 from tests import toys
 
@@ -92,3 +94,12 @@ def test_rows_that_repeat_trusted_ones_stay_in_training(checked):
     _, held = hold_out([resolve_task(Task("t"), rows)], {"t": rows}, ["t"], 0.2, 0, {"t": rows.take(checked)})
     numbers = [int(text.split()[1]) for table in held.values() for text in table["text"]]
     assert len(numbers) == (12 if checked == 30 else 0) and all(number >= checked for number in numbers)
+
+
+def test_a_task_with_votes_loses_the_same_rows_as_the_others_of_its_file(tmp_path):
+    lines = [f"row {n},{'ab'[n % 2]},{'xyz'[n % 3]},{'xyz'[n % 3]}" for n in range(90)]
+    (tmp_path / "a.csv").write_text("\n".join(["text,label,ann,bob", *lines]))
+    (tmp_path / "r.yaml").write_text("tasks: [{name: a, train: a.csv}, {name: b, train: a.csv, votes: [ann, bob]}]")
+    held = prepare(Recipe.load(tmp_path / "r.yaml").override(use_cpu=True)).data["validation"]
+    assert list(held["a"]["text"]) == list(held["b"]["text"])
+    assert (set(held["a"]["label"]), set(held["b"]["label"])) == (set("ab"), set("xyz"))

@@ -7,7 +7,7 @@ import pyarrow as pa
 lazy from datasets import Dataset
 
 from ..base import Task
-from ..cells import words
+from ..cells import as_nested, words
 from ..classes import TOKEN_IDS
 from ..columns import column_key
 from ..scan import LabelColumn, is_list_type
@@ -69,7 +69,23 @@ def is_prose(dataset: Dataset, column: str) -> bool:
 
 
 def _free_columns(task: Task, dataset: Dataset) -> list[str]:
-    return [column for column in dataset.column_names if column not in (task.text, task.text_pair, task.label)]
+    taken = (task.text, task.text_pair, task.label, task.annotator)
+    return [column for column in dataset.column_names if column not in taken]
+
+
+def _holds_mappings(dataset: Dataset, column: str) -> bool:
+    """Such as votes that a CSV file holds as JSON."""
+    cells = LabelColumn(dataset, column).sample.values()
+    return 2 * sum(isinstance(as_nested(cell), dict) for cell in cells) > len(cells)
+
+
+def plain_label_column(task: Task, dataset: Dataset) -> str | None:
+    """Beside votes, the column whose name leaves no doubt that it holds the task's labels."""
+    votes = set(map(column_key, [task.votes] if isinstance(task.votes, str) else task.votes or ()))
+    columns = [name for name in dataset.column_names if column_key(name) not in votes]
+    columns = [name for name in columns if name not in (task.text, task.text_pair)]
+    own = [f"{column_key(task.name)}_{suffix}" for suffix in (*_LABELS, "tags")]
+    return next(iter(_named(columns, own, _LABELS, _TAGS)), None)
 
 
 def infer_text(task: Task, dataset: Dataset, per_word: bool) -> str:
@@ -80,6 +96,7 @@ def infer_text(task: Task, dataset: Dataset, per_word: bool) -> str:
         return TOKEN_IDS
     labels = _named(columns, (*_LABELS, *_TAGS, *_OTHER_LABELS))
     others = [column for column in columns if column not in labels and not _BOOKKEEPING.fullmatch(column_key(column))]
+    others = [] if usual else [column for column in others if not _holds_mappings(dataset, column)]
     return _only(task, "text", usual or [column for column in others if is_prose(dataset, column)] or others, dataset)
 
 

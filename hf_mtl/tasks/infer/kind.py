@@ -55,7 +55,7 @@ def _refuse_votes(task: Task, column: LabelColumn) -> None:
     if 5 * len(repeating) > len(votes) and not vectors and not fractions:
         raise task.error(
             f"{column.place(*repeating)}: a label is repeated, as in {column.sample[repeating[0]]!r:.80}, so these may "
-            "be annotators' votes. Give each row one label, such as the majority's. If they are no votes, set `kind`."
+            "be annotators' votes. Name the column as `votes`. If they are no votes, set `kind`."
         )
 
 

@@ -14,6 +14,7 @@ from .columns import WORD_COLUMNS, holds_text, infer_judged_pair, infer_label, i
 from .kind import infer_kind
 from .layout import infer_layout
 from .stray_rows import refuse_stray_rows
+from .voted import check_kind, has_vote_columns, one_vote_a_row, with_votes
 
 
 def resolve_task(task: Task, dataset: Dataset) -> Task:
@@ -25,6 +26,8 @@ def resolve_labels(task: Task, dataset: Dataset) -> Task:
     """The second half of `resolve_task`, for a task that `infer_task` returned."""
     if task.prompt_format and task.spec.name != "causal_lm":
         raise task.error("`prompt_format` is for causal_lm. Set `kind`, or leave it out.")
+    if has_vote_columns(task, dataset):
+        return with_votes(resolve_labels(*one_vote_a_row(task, dataset, with_inputs=False)), task, dataset)
     column = LabelColumn(dataset, str(task.label))
     if column.is_whole:
         refuse_stray_rows(task, dataset)
@@ -35,7 +38,18 @@ def infer_task(task: Task, dataset: Dataset) -> Task:
     """The first half of `resolve_task`: a copy of the task with its kind and columns settled."""
     if len(dataset) == 0:
         raise task.error("the training data has no rows. Add some, or remove the task.")
-    given = [key for key in ("text", "text_pair", "question", "label") if getattr(task, key)]
+    if task.kind:
+        check_kind(task)
+    if has_vote_columns(task, dataset):
+        task = with_votes(_infer_columns(*one_vote_a_row(task, dataset, with_inputs=True)), task, dataset)
+    else:
+        task = _infer_columns(task, dataset)
+    check_kind(task)
+    return task
+
+
+def _infer_columns(task: Task, dataset: Dataset) -> Task:
+    given = [key for key in ("text", "text_pair", "question", "label", "annotator") if getattr(task, key)]
     task = replace(task, **{key: require_column(task, key, dataset.column_names) for key in given})  # type: ignore[arg-type]
     if (laid_out := infer_layout(task, dataset)) is not None:
         _refuse_nested_texts(laid_out, dataset)
@@ -70,7 +84,8 @@ def _refuse_nested_labels(task: Task, column: LabelColumn) -> None:
         if isinstance(cell, dict) or any(isinstance(item, list | dict) for item in as_list(cell) or ()):
             raise task.error(
                 f"{column.place(row)}: the label is a nested value. "
-                "Set `label` to a column of names, numbers or flat lists."
+                "Set `label` to a column of names, numbers or flat lists. If these are several sources' votes, name "
+                "the column as `votes`."
             )
 
 
@@ -102,6 +117,8 @@ def describe(task: Task) -> str:
     """One line for the log about a resolved task."""
     inputs = " + ".join(filter(None, (task.text, task.question, task.text_pair)))
     line = f"{task.name}: {task.spec.name}, {task.role}, {inputs} -> {task.label}"
+    if task.has_votes:
+        line += f" by each {task.annotator}" if task.annotator else " by votes"
     if labels := task.output_names:
         shown = labels[:6] + ["..."] * (len(labels) > 6)
         line += f", {len(labels)} labels ({', '.join(shown)})"

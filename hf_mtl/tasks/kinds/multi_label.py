@@ -88,7 +88,7 @@ class MultiLabel(TaskKind):
     def head_config(self, task: Task) -> dict[str, Any]:
         return {**label_config(task.labels or ()), "problem_type": "multi_label_classification"}
 
-    def _classes(self, task: Task, index: LabelIndex, cell: Any, row: int) -> set[int] | None:
+    def classes(self, task: Task, index: LabelIndex, cell: Any, row: int) -> set[int] | None:
         """The numbers of a cell's labels, or None if it is blank."""
         if is_blank(cell):
             return None
@@ -103,7 +103,7 @@ class MultiLabel(TaskKind):
         index = LabelIndex(task)
         targets = np.zeros((len(cells), index.classes), dtype=np.float32)
         for row, cell in enumerate(cells):
-            classes = self._classes(task, index, cell, row)
+            classes = self.classes(task, index, cell, row)
             if classes is None or max(classes, default=0) >= index.classes:
                 targets[row] = np.nan
             else:
@@ -138,7 +138,7 @@ class MultiLabel(TaskKind):
         index = LabelIndex(task)
         predicted, true = [], []
         for row, (guesses, cell) in enumerate(zip(predictions, cells, strict=True)):
-            if (classes := self._classes(task, index, cell, row)) is not None:
+            if (classes := self.classes(task, index, cell, row)) is not None:
                 predicted.append({index[label] for label in guesses})
                 true.append(classes)
 

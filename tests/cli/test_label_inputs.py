@@ -1,0 +1,29 @@
+import csv
+import json
+from pathlib import Path
+
+import pytest
+
+TEXTS = [f"the {('good', 'bad')[row % 2]} film {row}" for row in range(40)]
+LABELS = [("pos", "neg")[row % 2] for row in range(40)]
+
+
+def write(name, **columns):
+    with open(name, "w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([list(columns), *zip(*columns.values(), strict=True)])
+    return name
+
+
+@pytest.fixture
+def quick(tiny_bert):
+    return "--model_name_or_path", tiny_bert, "--max_steps", 2, "--use_cpu", "true"
+
+
+def test_votes_train_with_plain_test_labels(cli, quick):
+    write("crowd.csv", text=TEXTS, ann=LABELS, bob=LABELS, cy=["pos", ""] * 20)
+    write("test.csv", text=["good", "bad"], label=["pos", "neg"])
+    cli("train", "crowd.csv", "--votes", "[ann, bob, cy]", "--test", "test.csv", "--output_dir", "run", *quick)
+    assert {"eval_crowd_accuracy", "test_crowd_accuracy"} <= json.loads(Path("run/all_results.json").read_text()).keys()
+    for name in ("crowd.csv", "test.csv"):
+        assert "accuracy" in json.loads(cli("evaluate", "run", name).out)
+    cli("predict", "run", "test.csv", "--output", "out.csv")
