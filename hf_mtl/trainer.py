@@ -61,6 +61,7 @@ class MultiTaskMixin(compat.TrainerHooks):
         *,
         tasks: Sequence[Task] | None = None,
         trusted_dataset: Any = None,
+        unlabeled_dataset: Any = None,
         peft_config: Any = None,
         data_is_checked: bool = False,
     ) -> None:
@@ -68,7 +69,7 @@ class MultiTaskMixin(compat.TrainerHooks):
         show_log(args)
         devices.avoid_data_parallel(args)
         args.enable_jit_checkpoint = False  # SIGTERM always saves, and at a point from which resuming is exact
-        self.trusted_dataset = trusted_dataset
+        self.trusted_dataset, self.unlabeled_dataset = trusted_dataset, unlabeled_dataset
         self.process_group = ProcessGroup(args.world_size, args.process_index, args.device)
         self.publisher = Publisher(args, self.process_group)
         self.setup: Setup = (
@@ -367,6 +368,7 @@ class MultiTaskTrainer(MultiTaskMixin, Trainer):
     The arguments are `Trainer`'s. `model` may also be an id or a path. `train_dataset`, `eval_dataset`,
     `data_collator` and `compute_metrics` are dictionaries keyed by task name, or one value for all tasks. Without
     `tasks`, each dataset is one task. A stock task model with a tokenised dataset is trained and saved as it is.
+    `trusted_dataset` holds checked rows, or a list of such datasets, and `unlabeled_dataset` inputs without labels.
     `data_is_checked` skips the checks of `hf_mtl.checks`.
     """
 

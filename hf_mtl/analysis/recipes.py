@@ -27,7 +27,9 @@ def with_tasks(recipe: Recipe, names: Collection[str]) -> Recipe:
     sources = {split: {n: by_task[n] for n in by_task if n in names} for split, by_task in recipe.sources.items()}
     dropped = []
     if not sources["trusted"]:
-        dropped += ["noise_method", "trusted_finish", "trusted_holdout"]
+        dropped += ["trusted_finish", "trusted_holdout"]
+        if not sources.get("unlabeled") and not any(task.get("votes") or task.get("annotator") for task in tasks):
+            dropped.append("noise_method")
     if str(recipe.settings.get("metric_for_best_model")).removeprefix("eval_") not in ("loss", "score"):
         dropped += ["metric_for_best_model", "greater_is_better"]
     if _has_auxiliary(recipe.tasks) and not _has_auxiliary(tasks):
@@ -84,6 +86,8 @@ def as_yaml(recipe: Recipe) -> str:
 
 
 def _absolute(source: Any) -> Any:
+    if isinstance(source, list):
+        return list(map(_absolute, source))
     return dict(source) if isinstance(source, Mapping) else os.path.abspath(os.path.expanduser(source))
 
 

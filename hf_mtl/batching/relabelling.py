@@ -33,10 +33,11 @@ class ConcatenatedRows:
         if later.all():
             return second
         first = self._first.take(index[~later])
-        arrays = (field.name for field in fields(Rows) if field.name != "targets")
+        arrays = (field.name for field in fields(Rows) if field.name not in ("targets", "weights"))
         return Rows(
             **{name: np.concatenate([getattr(first, name), getattr(second, name)]) for name in arrays},
             targets={name: torch.cat([values, second.targets[name]]) for name, values in first.targets.items()},
+            weights={name: torch.cat([values, torch.ones(len(second))]) for name, values in first.weights.items()},
         )
 
 

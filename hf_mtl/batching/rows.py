@@ -1,9 +1,10 @@
 """Tokenised rows, as every source of them hands them on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 
@@ -29,6 +30,7 @@ class Rows:
     words: np.ndarray  # [words] each word's first token, counted from its row's first token
     word_counts: np.ndarray  # [rows]
     targets: dict[str, Tensor]  # by task, [units, …]
+    weights: dict[str, Tensor] = field(default_factory=dict)  # by task, [rows]; without any, each weighs 1
 
     def __len__(self) -> int:
         return len(self.index)
@@ -58,6 +60,11 @@ class Rows:
     def unit_counts(self, per_word: bool) -> np.ndarray:
         """How many losses or predictions each row has."""
         return self.word_counts if per_word else np.ones(len(self), dtype=np.int64)
+
+    def unit_scales(self, task: str, per_word: bool) -> Tensor | None:
+        """The weight of each unit's row, if the task's rows have weights."""
+        weights = self.weights.get(task)
+        return None if weights is None else weights.repeat_interleave(torch.from_numpy(self.unit_counts(per_word)))
 
 
 class RowSource(Protocol):

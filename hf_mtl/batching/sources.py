@@ -14,6 +14,12 @@ from .packing import TaskInputs
 from .rows import Rows, RowSource
 
 
+def weighted(task: Task, rows: Rows, values: torch.Tensor) -> torch.Tensor:
+    """A value for each of the rows' first units, times its row's weight."""
+    scales = rows.unit_scales(task.name, task.spec.per_word)
+    return values if scales is None else values * scales[: len(values)].to(values.device, non_blocking=True)
+
+
 @dataclass
 class DataSource:
     """A dataset and the tasks that read the same input from it."""
@@ -39,7 +45,9 @@ class DataSource:
             labelled = np.zeros(len(rows), dtype=bool)
             for task in self.tasks:
                 unit_rows = np.repeat(np.arange(len(rows)), rows.unit_counts(task.spec.per_word))
-                with_label = unit_rows[task.spec.unit_weights(task, rows.targets[task.name]).numpy() > 0]
+                with_label = unit_rows[
+                    weighted(task, rows, task.spec.unit_weights(task, rows.targets[task.name])).numpy() > 0
+                ]
                 labelled[with_label] = True
                 if len(with_label):
                     unlabelled.discard(task.name)
@@ -72,4 +80,4 @@ class TaskBatch(TaskInputs):
         return self.rows.targets[task.name][:units]
 
     def labelled_units(self, task: Task) -> float:
-        return task.spec.unit_weights(task, self.targets(task)).sum().item()
+        return weighted(task, self.rows, task.spec.unit_weights(task, self.targets(task))).sum().item()

@@ -15,7 +15,9 @@ from ..tasks.classes import TOKEN_IDS
 from ..tasks.columns import require_column
 from ..tasks.infer.stray_rows import refuse_stray_rows
 from ..tasks.placeholders import placeholders
+from ..tasks.row_weights import row_weights
 from ..tasks.scan import LabelColumn
+from .merging import parts_of
 from .problems import Problem, collecting
 from .scan import MAX_BAD_CELLS, InputScan, LabelScan
 from .unread import unread_columns
@@ -29,6 +31,8 @@ _DISJOINT_SPLITS = (
     ("test", "validation"),
     ("trusted", "validation"),
     ("trusted", "test"),
+    ("validation", "unlabelled"),
+    ("test", "unlabelled"),
 )
 _UNKNOWN_LABEL = {"trusted": "cannot be trusted", "train": "is not learned from"}
 _LISTED = 10  # messages of one sort about one split
@@ -41,6 +45,7 @@ def check_data(
     validation: Datasets | None = None,
     test: Datasets | None = None,
     trusted: Datasets | None = None,
+    unlabelled: Datasets | None = None,
 ) -> list[Problem]:
     """Every problem of these resolved tasks' datasets, which are keyed by task name. `enforce` acts on the result."""
     given = {"train": train, "validation": validation or {}, "test": test or {}, "trusted": trusted or {}}
@@ -57,13 +62,27 @@ def check_data(
                 require_column(task, "label", dataset.column_names)
             if len(problems) == before:
                 splits[name] = _Split(task, name, where, dataset, scan(dataset, columns), LabelScan(task, dataset))
+                if parts_of(dataset):
+                    for part in parts_of(dataset):
+                        found = check_data([task], {}, validation, test, {task.name: part})
+                        problems += (problem for problem in found if problem.split == name)
+                    continue
                 problems += splits[name].problems()
                 # The training file was judged whole, with its held-out rows, when the task was resolved.
                 judged = task.name in train and source_name(train[task.name], "the train data") == where
                 if not judged and not any(problem.is_error for problem in problems[before:]):
                     problems += splits[name].ambiguities()
+        if "train" in splits and task.row_weight:
+            with collecting(problems, splits["train"].where, "train"):
+                row_weights(task, train[task.name])
+        if unlabelled and (inputs := unlabelled.get(task.name)) is not None:
+            where, texts = source_name(inputs, "the unlabelled data"), tuple(input_columns(task, inputs.column_names))
+            splits["unlabelled"] = _Unlabelled(
+                task, "unlabelled", where, inputs, scan(inputs, texts), LabelScan(task, inputs)
+            )
+            problems += splits["unlabelled"].problems()
         for first, second in _DISJOINT_SPLITS:
-            if first in splits and second in splits:
+            if first in splits and second in splits and not parts_of(splits[first].dataset):
                 problems += splits[first].overlap(splits[second])
         if "train" in splits:
             problems += splits["train"].unread(label_names, splits["train"].held_out(splits))
@@ -74,7 +93,7 @@ def check_data(
 def _overlap_between_tasks(by_task: Sequence[Mapping[str, _Split]]) -> Iterator[Problem]:
     """The shared backbone has seen a text whichever task learned from it."""
     trained = [splits for splits in by_task if "train" in splits and splits["train"].task.weight]
-    learned = [splits[name] for splits in trained for name in _LEARNED_FROM if name in splits]
+    learned = [splits[name] for splits in trained for name in (*_LEARNED_FROM, "unlabelled") if name in splits]
     # Test rows are compared with whole training files, so that the count does not depend on the hold-out.
     held_out = [split for splits in trained for split in splits["train"].held_out(splits)]
     for name, sources in (("validation", learned), ("test", learned + held_out)):
@@ -262,3 +281,16 @@ class _Split:
                 f"{named}, so scores may be too high. Keep each text in one split.",
                 rows,
             )
+
+
+class _Unlabelled(_Split):
+    @cached_property
+    def keys(self) -> np.ndarray:
+        return self.inputs.keys
+
+    def problems(self) -> Iterator[Problem]:
+        if self.inputs.oversized:
+            yield self._problem(CELL_TOO_LONG, self.inputs.oversized, is_error=True)
+        elif len(empty := np.flatnonzero(self.empty)):
+            advice = f"there is no text in {_rows(len(empty))}. Fill in the text, or delete the row."
+            yield self._problem(advice, empty, is_error=len(empty) == len(self.dataset))

@@ -29,7 +29,11 @@ def collecting(problems: list[Problem], where: str = "", split: str | None = Non
     try:
         yield
     except UserError as error:
-        problems.append(Problem(f"{where}: {error}" if where else str(error), split=split))
+        problems.append(
+            Problem(
+                str(error) if not where or str(error).startswith(f"{where}, ") else f"{where}: {error}", split=split
+            )
+        )
 
 
 def enforce(problems: Sequence[Problem]) -> None:

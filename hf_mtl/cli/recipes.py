@@ -12,7 +12,8 @@ lazy from ..recipe import Recipe
 _FILE_FLAGS = {
     "validation": "data to score during and after training",
     "test": "data to score once, at the end",
-    "trusted": "a few checked rows of a task whose training labels are noisy",
+    "trusted": "a few checked rows of a task whose labels are noisy; of several files for one task, a later one wins",
+    "unlabeled": "inputs without labels",
 }
 _READING = {
     "text": "the column of texts or words",
@@ -20,6 +21,7 @@ _READING = {
     "label": "the column of labels",
     "votes": "a column that maps sources to labels or lists labels, or a column for each source: '[ann, bob]'",
     "annotator": "with one row for each answer, the column that says who gave it",
+    "row_weight": "a column that scales each training row's loss",
     "kind": "classification, multi_label, regression, token_classification, multiple_choice, question_answering, "
     "masked_lm, causal_lm or seq2seq",
     "question": "for multiple_choice, the column that is appended to the text",

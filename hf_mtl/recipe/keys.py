@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import unknown
 lazy from ..config import MultiTaskConfig
 
-SPLITS = ("train", "validation", "test", "trusted")
+SPLITS = ("train", "validation", "test", "trusted", "unlabeled")
 
 _CONFIG_FIELDS = """
     output_dir per_device_train_batch_size num_train_epochs max_steps learning_rate lr_scheduler_type
@@ -35,7 +35,7 @@ _CONFIG_FIELDS = """
 """
 _TASK_FIELDS = """
     name kind text text_pair label role weight metric labels class_weights batch_size max_length noise_method
-    clean_validation label_format question prefix covariance_alignment prompt_format pooling votes annotator
+    clean_validation label_format question prefix covariance_alignment prompt_format pooling votes annotator row_weight
 """
 
 

@@ -31,7 +31,7 @@ class Recipe:
 
     model_name_or_path: str
     tasks: list[dict[str, Any]]
-    sources: dict[str, dict[str, Source]]
+    sources: dict[str, dict[str, Source | list[Source]]]  # only trusted rows may come from several
     settings: dict[str, Any] = dataclasses.field(repr=False)  # they may hold a token
     origin: str = "the recipe"
     validation_share: float | None = None  # of the training rows, for a task without validation data
@@ -78,7 +78,11 @@ class Recipe:
             entry, folder = _local_splits(Path(data_dir).expanduser(), name), Path()
         for split in (split for split in SPLITS if entry.get(split) is not None):
             try:
-                self.sources[split][name] = _source(f"{self.origin}: `{split}` of task {name!r}", entry[split], folder)
+                what, given = f"{self.origin}: `{split}` of task {name!r}", entry[split]
+                if split == "trusted" and isinstance(given, list) and given:
+                    self.sources[split][name] = [_source(what, one, folder) for one in given]
+                else:
+                    self.sources[split][name] = _source(what, given, folder)
             except UserError as error:
                 mistakes.append(str(error))
         return mistakes
@@ -91,12 +95,16 @@ class Recipe:
         validation: Sequence[str | Path] = (),
         test: Sequence[str | Path] = (),
         trusted: Sequence[str | Path] = (),
+        unlabeled: Sequence[str | Path] = (),
         **task_fields: Any,
     ) -> Recipe:
-        """One task per training file, named after it. Other splits give one file per training file, in order."""
-        files = dict(zip(SPLITS, (train, validation, test, trusted), strict=True))
+        """One task per training file, named after it. Other splits give one file per training file, in order.
+
+        A sole task may have several trusted files.
+        """
+        files = dict(zip(SPLITS, (train, validation, test, trusted, unlabeled), strict=True))
         for split, paths in files.items():
-            if paths and len(paths) != len(train):
+            if paths and len(paths) != len(train) and (split, len(train)) != ("trusted", 1):
                 raise UserError(
                     f"There are {len(train)} training files and {len(paths)} {split} files. "
                     f"Give one {split} file per training file, in the same order, or write a recipe."
@@ -108,9 +116,11 @@ class Recipe:
             if len(train) > 1:
                 raise UserError("`name` names one task, but there are several files. Name the tasks in a recipe.")
             names = [task_fields["name"]]
-        sources: dict[str, dict[str, Source]] = {
+        sources: dict[str, dict[str, Source | list[Source]]] = {
             split: dict(zip(names, paths, strict=False)) for split, paths in files.items()
         }
+        if len(trusted) > len(train):
+            sources["trusted"] = {names[0]: list(trusted)}
         tasks = [{"name": name, **task_fields} for name in names]
         return cls(DEFAULT_MODEL, tasks, sources, {"output_dir": f"runs/{names[0]}"}, "the command")
 
@@ -128,10 +138,10 @@ class Recipe:
             os.path.expanduser(model), self.tasks, self.sources, self.settings | settings, origin, share, lora
         )
 
-    def read_data(self, on_error: Callable[[UserError], None] | None = None) -> dict[str, dict[str, Dataset]]:
+    def read_data(self, on_error: Callable[[UserError], None] | None = None) -> dict[str, dict[str, Any]]:
         """Datasets by split and task. Tasks that name the same source get one object, and so share an encoder pass.
 
-        With `on_error`, a source that cannot be read is reported to it and left out.
+        With `on_error`, a source that cannot be read is reported to it and left out. A list of sources gives a list.
         """
         tables: dict[str, Dataset | None] = {}
 
@@ -147,8 +157,13 @@ class Recipe:
                     on_error(error)
             return tables[key]
 
+        def read(source: Source | list[Source]) -> Dataset | list[Dataset] | None:
+            if not isinstance(source, list):
+                return read_once(source)
+            return [table for table in map(read_once, source) if table is not None] or None
+
         return {
-            split: {name: table for name, source in sources.items() if (table := read_once(source)) is not None}
+            split: {name: table for name, source in sources.items() if (table := read(source)) is not None}
             for split, sources in self.sources.items()
         }
 

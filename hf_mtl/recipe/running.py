@@ -10,12 +10,14 @@ from datasets import Dataset
 
 from ..batching.tokenizing import token_batches
 from ..checks import Problem, Report, check_data, collecting, enforce, summarize
+from ..checks.merging import merged
 from ..config import MultiTaskConfig
 from ..data.row_numbers import source_name
 from ..errors import UserError
 from ..modeling.loading import saved_model
 from ..tasks import Task, infer_task, load_metrics, resolve_labels
 from ..tasks.kinds.sequence import SequenceKind
+from ..tasks.unlabelled import unlabelled_inputs
 from ..tasks.votes import tallied
 from ..trainer import MultiTaskTrainer
 from ..training.baselines import warn_of_shortfalls
@@ -54,6 +56,7 @@ class PreparedRecipe:
             train_dataset=self.data["train"],
             eval_dataset=self.data["validation"] or None,
             trusted_dataset=self.data["trusted"] or None,
+            unlabeled_dataset=self.data["unlabeled"] or None,
             peft_config=self.peft_config,
             data_is_checked=True,
         )
@@ -111,13 +114,30 @@ def _resolve(task: Task, prepared: PreparedRecipe) -> None:
             resolved = resolve_labels(inferred, dataset)
         except UserError:
             if not task.has_votes:
+                _prepare_splits(inferred, prepared)
                 prepared.problems += check_data([inferred], {}, *(prepared.files[split] for split in SPLITS[1:]))
             raise
-        for split, datasets in prepared.files.items():
-            if task.name in datasets:
-                datasets[task.name] = tallied(resolved, datasets[task.name], training=split == "train")
-        prepared.tasks.append(resolved)
+        _prepare_splits(resolved, prepared)
+        if task.name in prepared.files["train"]:
+            prepared.tasks.append(resolved)
         load_metrics(resolved)
+
+
+def _prepare_splits(task: Task, prepared: PreparedRecipe) -> None:
+    """Make each of the task's splits one table with at most one label a row, or else leave it out."""
+    for split, datasets in prepared.files.items():
+        if (given := datasets.get(task.name)) is None:
+            continue
+        before = len(prepared.problems)
+        with collecting(prepared.problems, "" if isinstance(given, list) else source_name(given), split):
+            if isinstance(given, list):
+                datasets[task.name] = merged(task, given)
+            elif split == "unlabeled":
+                datasets[task.name] = unlabelled_inputs(task, given)
+            else:
+                datasets[task.name] = tallied(task, given, training=split == "train")
+        if len(prepared.problems) > before:
+            del datasets[task.name]
 
 
 def run(recipe: Recipe) -> tuple[MultiTaskTrainer, dict[str, float]]:

@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..batching.packing import PackedBatch, SetRowIds
-from ..batching.sources import TaskBatch
+from ..batching.sources import TaskBatch, weighted
 from ..gradients.alignment import agreeing, loss_alignments
 from ..gradients.engine import Forward, LoopEngine, OnePassEngine
 from ..gradients.process_group import ProcessGroup
@@ -107,7 +107,7 @@ class TaskObjective(Objective[Sequence[TaskBatch]]):
                 targets = functional.pad(targets, (0, len(logits) - count), value=BLANK)
             else:
                 logits = output.logits[:count]
-            losses = task.spec.loss(task, logits, targets, self._label_smoothing)[:count]
+            losses = weighted(task, batch.rows, task.spec.loss(task, logits, targets, self._label_smoothing)[:count])
             found.append(TaskLoss(task.name, losses, packed.rows(output.part), output.unit_rows[:count]))
         return found
 

@@ -32,6 +32,7 @@ _SETTINGS: dict[str, tuple[Any, str]] = {
     "label": (str | None, "a column name"),
     "votes": (str | Annotated[list[str], Field(min_length=1)] | None, "a column name, or a list of them"),
     "annotator": (str | None, "a column name"),
+    "row_weight": (str | None, "a column name"),
     "role": (Literal["primary", "auxiliary"], "'primary' or 'auxiliary'"),
     "weight": (_Weight, "a number, 0 or more"),
     "labels": (list[str | bool | int | float] | None, "a list of label names"),
@@ -80,6 +81,7 @@ class Task:
         pooling: Overrides the run's: `"mean"` for a linear head on the mean hidden state, or `"stock"`.
         votes: A column that maps sources to labels or lists labels, or a list of columns, one for each source.
         annotator: The column that says who gave a row's label. Rows with the same input are then one item.
+        row_weight: A column that scales each training row's loss. A step's loss is the weighted mean.
     """
 
     name: str
@@ -104,6 +106,7 @@ class Task:
     pooling: str | None = None
     votes: str | list[str] | None = None
     annotator: str | None = None
+    row_weight: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not _NAME.fullmatch(self.name) or _LOG_PREFIX.match(self.name):

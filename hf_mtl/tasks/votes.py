@@ -30,6 +30,7 @@ from .columns import label_column, require_column
 from .infer.columns import plain_label_column
 from .kinds.multi_label import MultiLabel
 from .labels import LabelIndex, require_flat
+from .row_weights import row_weights
 
 logger = logging.getLogger("hf_mtl")
 
@@ -58,7 +59,7 @@ def tallied(task: Task, dataset: Dataset, *, training: bool = False) -> Dataset:
     if not task.has_votes or TALLIED in dataset.column_names:
         return dataset
     if has_answer_rows(task, dataset) or (training and task.annotator):
-        dataset, answers = _by_item(task, dataset)
+        dataset, answers = _by_item(task, dataset, weighted=training and bool(task.row_weight))
         dropped = [require_column(task, "annotator", dataset.column_names)]
     else:
         dropped = vote_columns(task, dataset, required=training)
@@ -87,8 +88,8 @@ def all_tallied(
     return {**datasets, **{task.name: tallied(task, datasets[task.name], training=training) for task in voted}}
 
 
-def _by_item(task: Task, dataset: Dataset) -> tuple[Dataset, list[Answer]]:
-    """Each item's first row, and the answers by item."""
+def _by_item(task: Task, dataset: Dataset, *, weighted: bool) -> tuple[Dataset, list[Answer]]:
+    """Each item's first row, with the mean of its rows' weights, and the answers by item."""
     answers, items = answers_in_rows(task, dataset), item_numbers(task, dataset)
     _Ballots(task, dataset, answers)  # so that a fault is reported on its own row
     latest: dict[tuple[int, str], Answer] = {}
@@ -103,7 +104,11 @@ def _by_item(task: Task, dataset: Dataset) -> tuple[Dataset, list[Answer]]:
             "%s, %s: an annotator answers the same input again, and differently. The later answer counts.",
             *(source_name(dataset), rows_in(dataset, changed)),
         )
-    firsts = with_columns(dataset, {}, rows=np.unique(items, return_index=True)[1])
+    added = {}
+    if weighted:
+        means = np.bincount(items, row_weights(task, dataset)) / np.bincount(items)
+        added[require_column(task, "row_weight", dataset.column_names)] = pa.array(means)
+    firsts = with_columns(dataset, added, rows=np.unique(items, return_index=True)[1])
     return firsts, sorted(answer._replace(row=item) for (item, _), answer in latest.items())
 
 

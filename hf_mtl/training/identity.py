@@ -59,6 +59,8 @@ def run_identity(
             settings = {key: value for key, value in task.to_json().items() if key not in ("metric", "batch_size")}
             found |= {f"`{key}` of task {task.name!r}": value for key, value in settings.items()}
             found[f"the data of task {task.name!r}"] = f"{len(source.rows)} rows ({source.rows.fingerprint()[:12]})"
+            if source.unlabelled:  # they come last, and so does their part of the fingerprint
+                found[f"the unlabelled rows of task {task.name!r}"] = source.rows.fingerprint()[-12:]
             if task.name in source.votes:
                 found[f"the votes of task {task.name!r}"] = source.votes[task.name].fingerprint()[:12]
             if task.prompt_format == "chat" and task.label != task.text:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..batching.sources import DataSource
+from ..batching.sources import DataSource, weighted
 from ..gradients.process_group import ProcessGroup
 from ..gradients.shards import sharded_like
 from ..modeling.model import MultiTaskModel
@@ -44,12 +44,15 @@ def probe_heads(model: MultiTaskModel, source: DataSource, tasks: Sequence[Task]
     for task in tasks:
         unit_rows = torch.from_numpy(np.repeat(np.arange(len(rows)), rows.unit_counts(task.spec.per_word)))
         targets = rows.targets[task.name]
-        kept = (task.spec.unit_weights(task, targets) > 0).nonzero()[:_MOST_UNITS, 0]
+        scales = weighted(task, rows, torch.ones(len(targets)))
+        kept = (task.spec.unit_weights(task, targets) * scales > 0).nonzero()[:_MOST_UNITS, 0]
         layer, fitted = model.head(task.name).output_layer(task), None
         assert layer is not None
         if process_group.rank == 0 and len(kept) and features[task.name].isfinite().all():
             has_bias = layer.bias is not None
-            fitted = fit_linear(task, features[task.name][kept], targets[kept], unit_rows[kept], has_bias=has_bias)
+            fitted = fit_linear(
+                task, features[task.name][kept], targets[kept], unit_rows[kept], has_bias=has_bias, scales=scales[kept]
+            )
         if fitted := process_group.broadcast(fitted):
             scale = _SOFTMAX_SCALE if task.spec.categorical else 1.0
             for parameter, values in zip((layer.weight, layer.bias), fitted, strict=True):
@@ -75,9 +78,16 @@ def _without_output_layers(model: MultiTaskModel, tasks: Sequence[Task]) -> Iter
 
 @torch.enable_grad()
 def fit_linear(
-    task: Task, features: Tensor, targets: Tensor, unit_rows: Tensor, *, has_bias: bool = True
+    task: Task,
+    features: Tensor,
+    targets: Tensor,
+    unit_rows: Tensor,
+    *,
+    has_bias: bool = True,
+    scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The weight and bias that minimise the task's loss, under the ridge penalty that held-out rows prefer."""
+    scales = torch.ones(len(targets)) if scales is None else scales / scales.mean()  # of the units' losses
     mean, scale = features.mean(0) * has_bias, features.std(0, correction=0)
     scale = scale.clamp(min=0.1 * float(scale.mean()) + 1e-12)
     inputs = (features - mean) / scale
@@ -91,11 +101,12 @@ def fit_linear(
         held_out = torch.rand(int(unit_rows.max()) + 1, generator=torch.Generator().manual_seed(0))[unit_rows] < 0.2
         best = float("inf")
         for weaker in _PENALTIES:
-            weight, bias = fit(inputs[~held_out], targets[~held_out], weaker, *fitted)
-            if (loss := float(task.spec.loss(task, inputs[held_out] @ weight + bias, targets[held_out]).sum())) > best:
+            weight, bias = fit(inputs[~held_out], targets[~held_out], scales[~held_out], weaker, *fitted)
+            losses = task.spec.loss(task, inputs[held_out] @ weight + bias, targets[held_out])
+            if (loss := float((losses * scales[held_out]).sum())) > best:
                 break
             best, penalty, fitted = loss, weaker, (weight, bias)
-    weight, bias = fit(inputs, targets, penalty, *fitted)
+    weight, bias = fit(inputs, targets, scales, penalty, *fitted)
     weight = (axes @ weight).T / scale
     return weight, bias - weight @ mean
 
@@ -106,6 +117,7 @@ def _minimise(
     has_bias: bool,
     inputs: Tensor,
     targets: Tensor,
+    scales: Tensor,
     penalty: float,
     weight: Tensor,
     bias: Tensor,
@@ -124,7 +136,7 @@ def _minimise(
         optimizer.zero_grad()
         weight, bias = (values * steps).split([len(values) - 1, 1])
         loss = (
-            factor * task.spec.loss(task, inputs @ weight + bias * has_bias, targets).sum()
+            factor * (task.spec.loss(task, inputs @ weight + bias * has_bias, targets) * scales).sum()
             + penalty / 2 * weight.square().sum()
         )
         loss.backward()

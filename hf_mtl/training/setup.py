@@ -62,7 +62,7 @@ class Setup(ABC):
 
     def load_data(self) -> None:
         """Also refuses now what could not be trained."""
-        self._read = (self.trainer.train_dataset, self.trainer.trusted_dataset)
+        self._read = self._datasets()
         self.sources, self._trusted_rows = self.read_sources()
         self._noise_settings = None
         if self.trainer.eval_dataset is not None:
@@ -79,9 +79,11 @@ class Setup(ABC):
         self.load_data()
 
     def follow_datasets(self) -> None:
-        train, trusted = self._read
-        if self.trainer.train_dataset is not train or self.trainer.trusted_dataset is not trusted:
+        if any(now is not read for now, read in zip(self._datasets(), self._read, strict=True)):
             self.reload_data()
+
+    def _datasets(self) -> tuple[Any, ...]:
+        return self.trainer.train_dataset, self.trainer.trusted_dataset, self.trainer.unlabeled_dataset
 
     def init_model(self, model: nn.Module) -> nn.Module:
         """The model to train, from what `model_init` returned."""

@@ -108,6 +108,8 @@ class StockSetup(Setup):
             if self.args.train_sampling_strategy not in ("random", "sequential"):
                 strategy = self.args.train_sampling_strategy
                 logger.warning("train_sampling_strategy=%r has no use: rows are packed, in random order.", strategy)
+        if trainer.unlabeled_dataset is not None:
+            raise UserError("unlabeled_dataset needs tasks that read raw text. Pass `tasks` and untokenised data.")
         given = task_data.by_task("trusted_dataset", trainer.trusted_dataset, self.tasks)
         self.trusted = TokenisedTrustedData(self.tasks, given)
         train, trusted = self.trusted.withhold({task.name: trainer.train_dataset}, self.args)

@@ -10,13 +10,19 @@ from datasets import Dataset, Value
 
 from ..batching.collating import CollatedRows, Features
 from ..batching.masking import mask_tokens
+from ..batching.relabelling import ConcatenatedRows
+from ..batching.rows import RowSource
 from ..batching.sources import DataSource
 from ..batching.tokenizing import input_key
+from ..batching.weighting import WeightedRows
+from ..checks.merging import merged
 from ..data.header import COMPARED_ROWS, refuse_data_as_names
 from ..data.reading import as_dataset
 from ..errors import UserError, unknown
 from ..tasks import Task, check_names, label_cells, load_metrics, resolve_task
 from ..tasks.kinds.sequence import SequenceKind, text_of
+from ..tasks.row_weights import row_weights
+from ..tasks.unlabelled import unlabelled_inputs
 from ..tasks.votes import read_votes
 from .tokens import Tokenizer
 
@@ -24,7 +30,7 @@ logger = logging.getLogger("hf_mtl")
 
 _SOLE_TASK = "task"
 _FIXED_BY_TRAINING = ("kind", "labels", "pooling")
-_OF_THE_DATA: dict[str, Any] = dict.fromkeys(("votes", "annotator"))  # other training data need not have these columns
+_OF_THE_DATA: dict[str, Any] = dict.fromkeys(("votes", "annotator", "row_weight"))  # other data may lack them
 
 
 def declared_tasks(
@@ -79,6 +85,21 @@ def datasets_by_task(what: str, given: Any, tasks: Sequence[Task]) -> dict[str, 
     return {name: converted[id(source)] for name, source in sources.items()}
 
 
+def trusted_by_task(given: Any, tasks: Sequence[Task]) -> dict[str, Dataset]:
+    """A task may have a list of datasets, which is told from a list of rows by what it holds."""
+    found = {}
+    for task in (task for task in tasks if task.name in by_task("trusted_dataset", given, tasks)):
+        data = given[task.name] if isinstance(given, Mapping) else given
+        several = isinstance(data, list | tuple) and data and not any(isinstance(one, Mapping | None) for one in data)
+        found[task.name] = merged(task, [as_dataset(one) for one in (data if several else [data])])
+    return found
+
+
+def unlabelled_by_task(given: Any, tasks: Sequence[Task]) -> dict[str, Dataset]:
+    datasets = datasets_by_task("unlabeled_dataset", given, tasks)
+    return {task.name: unlabelled_inputs(task, datasets[task.name]) for task in tasks if task.name in datasets}
+
+
 def resolved_tasks(tasks: Sequence[Task], train: Mapping[str, Dataset], other: Mapping[str, Dataset]) -> list[Task]:
     resolved = []
     for task in tasks:
@@ -92,7 +113,8 @@ def resolved_tasks(tasks: Sequence[Task], train: Mapping[str, Dataset], other: M
                 task = resolve_task(task, dataset)
             except UserError as error:
                 where = dataset.info.description
-                raise UserError(f"{where}: {error}" if where and "\n" not in where else error) from None
+                is_new = where and "\n" not in where and not str(error).startswith(f"{where}, ")
+                raise UserError(f"{where}: {error}" if is_new else error) from None
         elif not (task.kind and task.text):
             raise task.error("there is no data to infer it from. Pass train_dataset.")
         load_metrics(task)
@@ -124,31 +146,50 @@ def sources(
     datasets: Mapping[str, Dataset],
     collators: Mapping[str, Any],
     noisy: Collection[str] = (),
-    *,
-    are_trusted: bool = False,
+    unlabelled: Mapping[str, Dataset] | None = None,
 ) -> list[DataSource]:
     """Tokenise the rows of each group of tasks once. A noisy task draws rows by its own rules, so it stays alone."""
-    alone = {*collators, *noisy, *(task.name for task in tasks if task.has_votes)}
+    unlabelled = unlabelled or {}
+    alone = {*collators, *noisy, *unlabelled, *(task.name for task in tasks if task.has_votes)}
     found = []
     for group in sharing_input(
         tasks, datasets, lambda task: task.batch_size, lambda task: task.name in alone and task.name
     ):
-        first = group[0]
-        table = tokenizer(datasets[first.name], group)
-        collator = collators.get(first.name)
-        if collator and isinstance(first.spec, SequenceKind):
-            raise first.error(f"{first.spec.name} lays out its own rows. Give it no data_collator.")
+        first, dataset = group[0], datasets[group[0].name]
+        table, collator = tokenizer(dataset, group), collators.get(first.name)
         if first.spec.masks_tokens and first.name in noisy:
             raise first.error("masked_lm has no labels that could be wrong. Give it no trusted rows.")
-        mask = partial(mask_tokens, tokenizer=tokenizer.tokenizer) if first.spec.masks_tokens else None
-        rows = CollatedRows(Features(table, first), collator, first) if collator else table
-        found.append(source := DataSource(rows, group, mask=mask))
-        if first.has_votes and not are_trusted:
-            if collator and first.spec.per_word:
-                raise first.error("a data_collator drops the words without a tag, which votes need. Leave it out.")
-            targets = table.targets(first.name)
-            source.votes = {first.name: read_votes(first, datasets[first.name], targets)}
-            source.unlabelled = any(cell is None for cell in label_cells(first, datasets[first.name]))
+        if collator and first.spec.per_word and (first.has_votes or first.name in unlabelled):
+            raise first.error("a data_collator drops untagged words, which votes and unlabelled rows need. Give none.")
+        source = DataSource(_collated(table, first, collator), group)
+        if first.spec.masks_tokens:
+            source.mask = partial(mask_tokens, tokenizer=tokenizer.tokenizer)
+        if weights := {task.name: row_weights(task, dataset) for task in group if task.row_weight}:
+            source.rows = WeightedRows(source.rows, weights)
+        if first.has_votes:
+            source.votes = {first.name: read_votes(first, dataset, table.targets(first.name))}
+            source.unlabelled = any(cell is None for cell in label_cells(first, dataset))
+        if first.name in unlabelled:
+            more = _collated(tokenizer(unlabelled[first.name], group, "unlabelled"), first, collator)
+            source.rows, source.unlabelled = ConcatenatedRows(source.rows, more), True
+        found.append(source)
         if len(group) > 1:
             logger.info("%s share their rows and encoder pass.", " and ".join(task.name for task in group))
     return found
+
+
+def trusted_rows(
+    tokenizer: Tokenizer, tasks: Sequence[Task], datasets: Mapping[str, Dataset], collators: Mapping[str, Any]
+) -> dict[str, RowSource]:
+    """Each weighs 1, and has one label."""
+    return {
+        task.name: _collated(tokenizer(datasets[task.name], [task]), task, collators.get(task.name))
+        for task in tasks
+        if task.name in datasets
+    }
+
+
+def _collated(table: RowSource, task: Task, collator: Any) -> RowSource:
+    if collator and isinstance(task.spec, SequenceKind):
+        raise task.error(f"{task.spec.name} lays out its own rows. Give it no data_collator.")
+    return CollatedRows(Features(table, task), collator, task) if collator else table

@@ -93,8 +93,9 @@ class TaskSetup(Setup):
         validation = task_data.datasets_by_task("eval_dataset", given["eval_dataset"], declared)
         self.tasks = task_data.resolved_tasks(declared, train, validation)
         train, validation = all_tallied(self.tasks, train, training=True), all_tallied(self.tasks, validation)
+        self._unlabelled = task_data.unlabelled_by_task(self.trainer.unlabeled_dataset, self.tasks)
         if not self._data_is_checked:
-            enforce(check_data(self.tasks, train, validation))
+            enforce(check_data(self.tasks, train, validation, unlabelled=self._unlabelled))
         self._collators = given["data_collator"]
         self._facts = self._run_facts(train, validation)
         self.choose_settings()
@@ -176,12 +177,11 @@ class TaskSetup(Setup):
         if self.trainer.train_dataset and not trained:
             raise UserError("Every task has weight 0, so nothing would be trained. Give one a weight above 0.")
         collators = task_data.by_task("data_collator", self._collators, self.tasks)
-        trusted = task_data.datasets_by_task("trusted_dataset", self.trainer.trusted_dataset, self.tasks)
-        self.trusted = TrustedData(self.tasks, all_tallied(self.tasks, trusted))
+        self.trusted = TrustedData(self.tasks, task_data.trusted_by_task(self.trainer.trusted_dataset, self.tasks))
         train, trusted = self.trusted.withhold(self.trainer.train_dataset or {}, self.args)
-        trusted_sources = task_data.sources(self._tokenizer, trained, trusted, collators, trusted, are_trusted=True)
-        sources = task_data.sources(self._tokenizer, trained, train, collators, trusted)
-        return sources, {source.tasks[0].name: source.rows for source in trusted_sources}
+        unlabelled = self.trusted.without_withheld(self._unlabelled)
+        sources = task_data.sources(self._tokenizer, trained, train, collators, trusted, unlabelled)
+        return sources, task_data.trusted_rows(self._tokenizer, trained, trusted, collators)
 
     def init_model(self, model: nn.Module) -> MultiTaskModel:
         assembled = self._assemble(model)

@@ -67,6 +67,15 @@ class TrustedData:
                 train[task.name] = self._select(train[task.name], np.flatnonzero(~copies))
         return train, trusted
 
+    def without_withheld(self, unlabelled: Mapping[str, Any]) -> dict[str, Any]:
+        """The unlabelled data, without any copy of a withheld row's text."""
+        kept = dict(unlabelled)
+        for task in (task for task in self._tasks if task.name in kept and task.name in self.withheld):
+            rows = kept.pop(task.name)
+            if (new := ~np.isin(self._keys(task, rows), self._keys(task, self.withheld[task.name]))).any():
+                kept[task.name] = self._select(rows, np.flatnonzero(new))
+        return kept
+
     def _keys(self, task: Task, dataset: Any) -> np.ndarray:
         return InputScan(dataset, input_columns(task, dataset.column_names)).keys
 

@@ -27,3 +27,18 @@ def test_votes_train_with_plain_test_labels(cli, quick):
     for name in ("crowd.csv", "test.csv"):
         assert "accuracy" in json.loads(cli("evaluate", "run", name).out)
     cli("predict", "run", "test.csv", "--output", "out.csv")
+
+
+def test_flags_and_recipes_take_weights_unlabelled_rows_and_several_trusted_files(cli, quick):
+    write("data.csv", sentence=TEXTS, label=LABELS, w=[1, 2] * 20)
+    write("a.csv", sentence=TEXTS[:3], label=LABELS[:3])
+    write("b.csv", sentence=TEXTS[2:5], label=["neg"] * 3)
+    Path("more.txt").write_text("a good film\na bad film\n")
+    flags = "--row_weight", "w", "--unlabeled", "more.txt", "--trusted", "a.csv", "--trusted", "b.csv"
+    table = cli("check", "data.csv", *flags, *quick).out
+    assert ["rows", "40", "5", "2"] in [line.split() for line in table.splitlines()]
+    task = "{name: data, train: data.csv, row_weight: w, unlabeled: more.txt, trusted: [a.csv, b.csv]}"
+    Path("recipe.yaml").write_text(f"tasks: [{task}]")
+    assert cli("check", "recipe.yaml", *quick).out == table
+    write("b.csv", sentence=["good"], label=["positive"])
+    assert "b.csv, row 0" in cli("train", "recipe.yaml", *quick, status=2).err

@@ -69,7 +69,7 @@ def is_prose(dataset: Dataset, column: str) -> bool:
 
 
 def _free_columns(task: Task, dataset: Dataset) -> list[str]:
-    taken = (task.text, task.text_pair, task.label, task.annotator)
+    taken = (task.text, task.text_pair, task.label, task.annotator, task.row_weight)
     return [column for column in dataset.column_names if column not in taken]
 
 

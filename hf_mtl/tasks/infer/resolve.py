@@ -49,7 +49,7 @@ def infer_task(task: Task, dataset: Dataset) -> Task:
 
 
 def _infer_columns(task: Task, dataset: Dataset) -> Task:
-    given = [key for key in ("text", "text_pair", "question", "label", "annotator") if getattr(task, key)]
+    given = [key for key in ("text", "text_pair", "question", "label", "annotator", "row_weight") if getattr(task, key)]
     task = replace(task, **{key: require_column(task, key, dataset.column_names) for key in given})  # type: ignore[arg-type]
     if (laid_out := infer_layout(task, dataset)) is not None:
         _refuse_nested_texts(laid_out, dataset)
