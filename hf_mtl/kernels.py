@@ -21,6 +21,28 @@ _LONGEST_RUN = 960  # tokens, whose transposed copy still fits the cache
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
+def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """Without waiting for the device, which on CUDA takes pinned memory."""
+    tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
+    return (tensor.pin_memory() if device.type == "cuda" and tensor.is_cpu else tensor).to(device, non_blocking=True)
+
+
+def to_host(*tensors: Tensor) -> list[Tensor]:
+    """In float64, from one transfer: each transfer waits until the device has done all that it was given."""
+    joined = torch.cat([tensor.flatten() for tensor in tensors]).cpu().double()
+    pieces = joined.split([tensor.numel() for tensor in tensors])
+    return [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]
+
+
+def seed(value: int, device: torch.device) -> None:
+    """For what runs on that device. `torch.manual_seed` also queues work for absent accelerators, which is slow."""
+    if device.type not in ("cpu", "cuda"):
+        torch.manual_seed(value)
+    torch.default_generator.manual_seed(value)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(value)
+
+
 def filler(tokens: int) -> int:
     """How many tokens to add, so that their count is one of few.
 

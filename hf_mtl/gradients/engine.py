@@ -118,7 +118,9 @@ class OnePassEngine(LoopEngine):
             _backpropagate([loss], last=True)
         self._receive = None
         device = loss.losses.device
-        on_device = {row_ids: row_ids.to(device) for row_ids in {capture.row_ids for capture in captures}}
+        on_device = {
+            row_ids: kernels.to_device(row_ids, device) for row_ids in {capture.row_ids for capture in captures}
+        }
         alignments = torch.zeros(len(loss.rows), device=device)
         for capture in captures:
             dots = (capture.rule.change(capture.inputs, direction) * capture.gradient).sum(1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,10 +12,13 @@ from .process_group import ProcessGroup
 from .shards import from_local, full_tensor, is_sharded, local
 
 _CHUNK = 8192
+_ALIGNMENT = 64  # elements. Fast kernels want each slot to start at a round address.
 
 
 def _gram(block: Tensor) -> Tensor:
     """In chunks, since one product with so few rows would keep a single core busy, and round worse."""
+    if len(block) == 1 and block.is_cuda:
+        return torch.linalg.vector_norm(block).square().view(1, 1)
     end = block.shape[1] - block.shape[1] % _CHUNK
     rest = block[:, end:] @ block[:, end:].T
     if not end:
@@ -47,10 +51,12 @@ class GradientStore:
         self._lookups: dict[Tensor, list[tuple[int, Tensor, Tensor]]] = {p: [] for p in shared if p in sparse}
         self._dense = [parameter for parameter in shared if parameter not in sparse]
         self._columns: dict[Tensor, slice] = {}
-        self._dense_width = self._lay_out(0, {parameter: self._shapes[parameter].numel() for parameter in self._dense})
+        self._dense_sizes = [self._shapes[parameter].numel() for parameter in self._dense]
+        self._dense_width = self._lay_out(0, dict(zip(self._dense, self._dense_sizes, strict=True)))
         first = local(self._parameters[0])
         self._like = torch.empty(0, dtype=torch.promote_types(first.dtype, torch.float32), device=first.device)
         self._buffer = self._like
+        self._places: list[dict[Tensor, Tensor]] = []  # each slot's views of the buffer
         self._combined: Tensor | None = None
         # Whole tables, kept since fresh pages are slow, each with the rows that were last written.
         self._table_gradients: dict[tuple[int | None, int], tuple[Tensor, Tensor]] = {}
@@ -66,21 +72,38 @@ class GradientStore:
     def begin(self, slots: int) -> None:
         self.slots = slots
         if len(self._buffer) < slots:
-            self._buffer = self._matrix = self._like  # free the old one first
+            self._buffer = self._matrix = self._assigned = self._like  # free the old one first
+            self._places = []
             # On CPU, the pages kept for table rows cost nothing until they are used.
             capacity = sum(self._shapes[parameter].numel() for parameter in self.shared) + self._replicas.size
-            self._buffer = self._like.new_empty(slots, capacity)
+            self._buffer = self._like.new_empty(slots, capacity + -capacity % _ALIGNMENT)
+            self._places = [dict(self._dense_views(vector)) for vector in self._buffer]
+        self._is_zeroed = False
         self.task_specific: list[dict[Tensor, Tensor]] = [{} for _ in range(slots)]
         self._written: list[set[Tensor]] = [set() for _ in range(slots)]
         for lookups in self._lookups.values():
             lookups.clear()
 
+    def _dense_views(self, vector: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        for parameter, piece in zip(self._dense, vector[: self._dense_width].split(self._dense_sizes), strict=True):
+            yield parameter, piece if parameter.ndim == 1 else piece.view(self._shapes[parameter])
+
+    def zero_unwritten(self) -> None:
+        """Clear what the last step has left in the matrix. Until then, a first write must overwrite."""
+        if not self._is_zeroed and not any(self._written):
+            self._buffer[: self.slots, : self._dense_width].zero_()
+        elif not self._is_zeroed:
+            for places, written in zip(self._places, self._written, strict=False):
+                for parameter in places.keys() - written:
+                    places[parameter].zero_()
+        self._is_zeroed = True
+
     def _place(self, slot: int, parameter: Tensor) -> tuple[Tensor, bool]:
         """Where the slot's gradient goes, and whether that still holds leftovers."""
         fresh = parameter not in self._written[slot]
         self._written[slot].add(parameter)
-        if parameter in self._columns:
-            return self._buffer[slot, self._columns[parameter]].view(self._shapes[parameter]), fresh
+        if (place := self._places[slot].get(parameter)) is not None:
+            return place, fresh and not self._is_zeroed
         if fresh:
             self.task_specific[slot][parameter] = self._like.new_empty(self._shapes[parameter])
         return self.task_specific[slot][parameter], fresh
@@ -109,20 +132,21 @@ class GradientStore:
             (place.zero_() if fresh else place).index_add_(0, ids, rows.to(place.dtype))
 
     def finish(self) -> None:
+        self.zero_unwritten()
         self._agree_on_what_was_reached()
         sizes = {table: len(rows) * table.shape[1] for table, rows in self._table_rows.items()}
-        width = self._lay_out(self._dense_width, sizes)
+        self._width = width = self._lay_out(self._dense_width, sizes)
         self._matrix = self._buffer[: self.slots, : width + -width % self._replicas.size]
         self._matrix[:, self._dense_width :].zero_()
-        for slot, written in enumerate(self._written):
-            for parameter in self._dense:
-                if parameter not in written:
-                    self._matrix[slot, self._columns[parameter]].zero_()
         for table, lookups in self._lookups.items():
             for slot, ids, rows in lookups:
                 block = self._matrix[slot, self._columns[table]].view(-1, table.shape[1])
                 block.index_add_(0, torch.searchsorted(self._table_rows[table], ids), rows.to(block.dtype))
             lookups.clear()
+        if self._replicas.size > 1:
+            self._sum_over_replicas()
+
+    def _sum_over_replicas(self) -> None:
         for gradient in self._matrix:
             self._replicas.reduce_scatter(gradient)
         task_specific = [
@@ -131,7 +155,7 @@ class GradientStore:
             for parameter in self._parameters
             if parameter in gradients
         ]
-        if self._replicas.size > 1 and task_specific:
+        if task_specific:
             totals = self._replicas.sum(torch.cat([gradient.flatten() for gradient in task_specific]))
             for gradient, total in zip(
                 task_specific, totals.split([gradient.numel() for gradient in task_specific]), strict=True
@@ -152,7 +176,7 @@ class GradientStore:
             )
             for slot, number in (self._replicas.any(reached) & ~reached).nonzero().tolist():
                 parameter = self._parameters[number]
-                if parameter in self._lookups:
+                if parameter in self._lookups or parameter in self._places[slot]:
                     self._written[slot].add(parameter)
                 else:
                     self._place(slot, parameter)[0].zero_()
@@ -185,7 +209,7 @@ class GradientStore:
             yield parameter, span, self._matrix[:, span]
 
     def gram(self, *, per_tensor: bool = False) -> Tensor:
-        """The slots' inner products over the shared parameters, [slots, slots] in float64 on the CPU.
+        """The slots' inner products over the shared parameters, [slots, slots] on their device.
 
         With `per_tensor`, one such matrix for each parameter.
         """
@@ -195,7 +219,7 @@ class GradientStore:
             gram = torch.stack([_gram(block) for _, _, block in self._blocks()])
         else:
             gram = _gram(self._matrix[:, self._share])
-        return self._process_group.sum(gram).cpu().double()
+        return self._process_group.sum(gram)
 
     def task_specific_dots(self, vectors: Sequence[Mapping[Tensor, Tensor]]) -> Tensor:
         """Each slot's inner product with its own one of `vectors`, over the task-specific parameters that both have."""
@@ -204,7 +228,16 @@ class GradientStore:
             for parameter, gradient in self.task_specific[slot].items():
                 if parameter in vector:
                     dots[slot] += gradient.flatten().dot(vector[parameter].flatten().to(gradient.dtype))
-        return self._shards.sum(dots).cpu().double()
+        return self._shards.sum(dots)
+
+    def task_specific_squares(self) -> Tensor:
+        """Each slot's squared norm over the task-specific parameters, in the same few calls for any number of them."""
+        owners = [slot for slot, gradients in enumerate(self.task_specific) for _ in gradients]
+        if not owners:
+            return self._like.new_zeros(self.slots)
+        norms = torch.stack(torch._foreach_norm([own for slot in self.task_specific for own in slot.values()]))
+        owned = kernels.to_device(np.arange(self.slots)[:, None] == owners, norms.device)
+        return self._shards.sum(torch.where(owned, norms.square(), 0).sum(1))
 
     def dots(self, vector: Mapping[Tensor, Tensor]) -> Tensor:
         """Each slot's inner product, over all parameters, with something shaped like a `snapshot`."""
@@ -212,7 +245,7 @@ class GradientStore:
         for parameter, span, block in self._blocks():
             values = vector[parameter].flatten()[span.start - self._columns[parameter].start :][: block.shape[1]]
             totals += block @ values.to(block.dtype)
-        return self._process_group.sum(totals).cpu() + self.task_specific_dots([vector] * self.slots)
+        return kernels.to_host(self._process_group.sum(totals) + self.task_specific_dots([vector] * self.slots))[0]
 
     def weights(self) -> Iterator[tuple[Tensor, Tensor]]:
         """The parameters' present values, as far as this step's gradients reach."""
@@ -248,19 +281,24 @@ class GradientStore:
         self._set_gradients(self._matrix[0], self.task_specific[0])
 
     def _set_gradients(self, shared: Tensor, task_specific: dict[Tensor, Tensor]) -> None:
+        self._assigned = shared[: self._width]
         for parameter, gradient in (self._unflatten(shared, None) | task_specific).items():
-            parameter.grad = from_local(gradient.to(parameter.dtype), parameter)
+            parameter.grad = from_local(
+                gradient if gradient.dtype == parameter.dtype else gradient.to(parameter.dtype), parameter
+            )
 
     def clip(self, max_norm: float) -> Tensor:
-        """`clip_grad_norm_` for unsharded gradients as `assign` left them, skipping the tables' rows of zeros."""
-        gradients = {p: p.grad for p in self._parameters if p.grad is not None}
-        rows = {table: span for table, span in self._table_rows.items() if table in gradients}
-        values = {p: gradient.index_select(0, rows[p]) if p in rows else gradient for p, gradient in gradients.items()}
-        norm = torch.nn.utils.get_total_norm(values.values())
+        """`clip_grad_norm_` for unsharded gradients as `assign` left them: most are views of one vector."""
+        own = [p.grad for p in self._parameters[len(self.shared) :] if p.grad is not None]
+        norms = torch._foreach_norm(own) if own else []
+        norm = torch.linalg.vector_norm(torch.stack([_gram(self._assigned[None])[0, 0].sqrt(), *norms]))
         if not norm.is_cpu or norm > max_norm:  # on an accelerator, looking would cost more than multiplying
-            torch._foreach_mul_(list(values.values()), (max_norm / (norm + 1e-6)).clamp(max=1))
-            for table, span in rows.items():
-                gradients[table].index_copy_(0, span, values[table])
+            tables = {table: table.grad for table in self._table_rows if table.grad is not None}
+            copies = [p.grad for p in self._dense if p.dtype != self._like.dtype and p.grad is not None]
+            torch._foreach_mul_([self._assigned, *own, *copies], (max_norm / (norm + 1e-6)).clamp(max=1))
+            for table, gradient in tables.items():
+                rows = self._assigned[self._columns[table]].view(-1, table.shape[1])
+                gradient.index_copy_(0, self._table_rows[table], rows.to(gradient.dtype))
         return norm
 
     def gradient(self, slot: int) -> dict[Tensor, Tensor]:
@@ -270,7 +308,7 @@ class GradientStore:
 
     def _unflatten(self, vector: Tensor, slot: int | None) -> dict[Tensor, Tensor]:
         self._replicas.all_gather(vector)
-        found = {p: vector[self._columns[p]].view(self._shapes[p]) for p in self._dense if p in self._reached}
+        found = {parameter: view for parameter, view in self._dense_views(vector) if parameter in self._reached}
         for table, rows in self._table_rows.items():
             if table in self._reached:
                 kept, written = self._table_gradients.get((slot, id(table))) or (

@@ -12,16 +12,13 @@ from torch.nn import functional
 from transformers import AttentionInterface
 
 from .. import kernels
+from ..kernels import to_device
 
 PACKED_ATTENTION = "hf_mtl_packed"
 LONG = 32  # tokens in a sequence, from which on choosing queries costs less than answering all
 
 # Given a bucket's number, queries and keys, what to add to its attention scores.
 Bias = Callable[[int, Tensor, Tensor], Tensor]
-
-
-def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    return (values if isinstance(values, Tensor) else torch.from_numpy(values)).to(device, non_blocking=True)
 
 
 class Sequences(NamedTuple):

@@ -16,10 +16,10 @@ from ..batching.rows import Rows, positions, starts
 from ..errors import UserError, unknown
 from ..gradients.parameters import ParameterTable
 from ..gradients.shards import is_sharded
+from ..kernels import to_device
 from ..reporting.card import Record
 from ..tasks import Task
 from ..tasks.base import ABSENT
-from .attention import to_device
 from .families import family
 from .heads import Head, refusing
 from .mean_pooling import MeanPoolingHead

@@ -13,8 +13,9 @@ from transformers import PreTrainedModel
 
 from .. import compat, kernels
 from ..batching.packing import PackedBatch, SetRowIds, TaskInputs, extended
+from ..kernels import to_device
 from ..tasks import Task
-from .attention import PACKED_ATTENTION, Buckets, Sequences, to_device
+from .attention import PACKED_ATTENTION, Buckets, Sequences
 from .families import Family, first_position
 from .relative import ForwardContext
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..batching.rows import Rows
+from ..kernels import to_device
 from ..tasks import Task
-from .attention import to_device
 from .heads import Head
 from .packed import takes_token_types
 

@@ -14,7 +14,8 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from .. import compat, kernels
 from ..batching.packing import PackedBatch, SetRowIds
-from .attention import Bias, Buckets, to_device
+from ..kernels import to_device
+from .attention import Bias, Buckets
 
 Forwards = dict[nn.Module, Callable[..., Any]]
 

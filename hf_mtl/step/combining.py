@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..kernels import to_host
 from ..methods import GradientMethod, LossScaling, StepTasks
 from ..tasks import Task
 from .objective import LossWeight, Objective
@@ -90,13 +91,14 @@ class GradientCombiner:
 
     def _weigh_gradients(self, result: StepResult, tasks: StepTasks, trusted: Mapping[str, TrustedBatch]) -> None:
         """One gradient for each task, combined afterwards."""
-        self._backward(result, _slot_for_each(result), trusted)
-        grams = self.store.gram(per_tensor=self.method.per_tensor) / result.loss_scale**2
+        grams = self._backward(result, _slot_for_each(result), trusted, per_tensor=self.method.per_tensor)
         result.gram = grams.sum(0) if self.method.per_tensor else grams
-        if self._find_non_finite(result, result.gram):
+        if result.non_finite:
             return
         if self.method.shared_encoder:
             grams = self._output_gram(result)
+            if result.non_finite:
+                return
         factors, coefficients = self._coefficients(result, tasks, grams)
         self.store.assign(coefficients * factors, (factors * torch.tensor(tasks.weights)).tolist())
         norms = result.gram.diagonal().sqrt().tolist()
@@ -105,14 +107,14 @@ class GradientCombiner:
     def _weigh_losses(self, result: StepResult, tasks: StepTasks) -> None:
         """The coefficients are known beforehand, so one gradient holds all tasks."""
         grams = self._output_gram(result) if self.method.shared_encoder else None
-        if grams is not None and self._find_non_finite(result, grams):
+        if result.non_finite:
             return
         factors, coefficients = self._coefficients(result, tasks, grams)
         # A task's own parameters get its unweighted gradient back by division, so no coefficient may quite be zero.
         coefficients = torch.where(coefficients.abs() < _NEGLIGIBLE, _NEGLIGIBLE, coefficients)
         multipliers = zip(tasks.names, (coefficients * factors * result.loss_scale).tolist(), strict=True)
         self._backward(result, {name: LossWeight(0, value / result.units[name]) for name, value in multipliers})
-        if self._find_non_finite(result, self.store.gram()):
+        if result.non_finite:
             return
         self.store.assign_only_slot()
         for name, weight, coefficient in zip(tasks.names, tasks.weights, coefficients.tolist(), strict=True):
@@ -121,8 +123,14 @@ class GradientCombiner:
                     parameter.grad *= weight / coefficient
 
     def _backward(
-        self, result: StepResult, loss_weights: dict[str, LossWeight], trusted: Mapping[str, TrustedBatch] | None = None
-    ) -> None:
+        self,
+        result: StepResult,
+        loss_weights: dict[str, LossWeight],
+        trusted: Mapping[str, TrustedBatch] | None = None,
+        *,
+        per_tensor: bool = False,
+    ) -> Tensor:
+        """Fill the store, and read all that the step needs from the device at once. Returns the slots' Gram matrix."""
         if trusted:
             sums, result.metrics = self._trusted_gradients.backward(
                 self.store, result.micro_batches, loss_weights, trusted, result.number, result.loss_scale
@@ -131,13 +139,15 @@ class GradientCombiner:
             self.store.begin(1 + max(weight.slot for weight in loss_weights.values()))
             sums = self.objective.backward(result.micro_batches, loss_weights, self.store, [result.number])
             self.store.finish()
+        sums, grams, squares = to_host(sums, self.store.gram(per_tensor=per_tensor), self.store.task_specific_squares())
         result.loss_weights = loss_weights
-        result.losses = {name: total / result.units[name] for name, total in sums.items()}
+        _note_losses(result, loss_weights, sums, squares + (grams.sum(0) if per_tensor else grams).diagonal())
+        return grams / result.loss_scale**2
 
     def _output_gram(self, result: StepResult) -> Tensor:
         assert isinstance(self.objective, TaskObjective)
         gram, sums = output_gram(self.objective, result.micro_batches, _slot_for_each(result), [result.number])
-        result.losses = {name: total / result.units[name] for name, total in sums.items()}
+        _note_losses(result, _slot_for_each(result), sums, gram.diagonal())
         return gram / result.loss_scale**2
 
     def _coefficients(self, result: StepResult, tasks: StepTasks, grams: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -156,15 +166,13 @@ class GradientCombiner:
         result.metrics.update({f"{name}/weight": weight for name, weight in zip(tasks.names, weights, strict=True)})
         return factors, coefficients
 
-    def _find_non_finite(self, result: StepResult, gram: Tensor) -> bool:
-        """Name the tasks whose loss or gradient is not finite, before any method's state sees them."""
-        squares = gram.diagonal().tolist()
-        if result.loss_weights:
-            squares = (gram.diagonal() + self.store.task_specific_dots(self.store.task_specific)).tolist()
-        slots = {name: weight.slot for name, weight in (result.loss_weights or _slot_for_each(result)).items()}
-        by_loss = tuple(name for name, loss in result.losses.items() if not math.isfinite(loss))
-        result.non_finite = by_loss or tuple(name for name, slot in slots.items() if not math.isfinite(squares[slot]))
-        return bool(result.non_finite)
+
+def _note_losses(result: StepResult, loss_weights: Mapping[str, LossWeight], sums: Tensor, squares: Tensor) -> None:
+    """Also name the tasks whose loss or slot's squared norm is not finite, before any method's state sees them."""
+    result.losses = {name: total / result.units[name] for name, total in zip(loss_weights, sums.tolist(), strict=True)}
+    is_finite = squares.isfinite().tolist()
+    by_loss = tuple(name for name, loss in result.losses.items() if not math.isfinite(loss))
+    result.non_finite = by_loss or tuple(name for name, weight in loss_weights.items() if not is_finite[weight.slot])
 
 
 def _slot_for_each(result: StepResult) -> dict[str, LossWeight]:

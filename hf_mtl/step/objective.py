@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ class LossMask:
 
     direction: Mapping[Tensor, Tensor]
     per_row: bool
-    counts: Tensor = field(default_factory=lambda: torch.zeros(2))  # this rank's labelled units: kept, and all
+    counts: Tensor  # this rank's labelled units: kept, and all
 
 
 @dataclass(frozen=True)
@@ -88,15 +88,19 @@ class Objective[MicroBatch](ABC):
         loss_weights: Mapping[str, LossWeight],
         store: GradientStore | None,
         key: Sequence[int],
-    ) -> dict[str, float]:
-        """Add the tasks' weighted gradients to the store. Returns their summed losses over the global batch."""
-        names = list(loss_weights)
-        sums = torch.zeros(len(names), device=self.model.device)
+    ) -> Tensor:
+        """Add the tasks' weighted gradients to the store.
+
+        Returns their summed losses over the global batch, in the order of `loss_weights` and still on the device.
+        """
+        zero = torch.zeros((), device=self.model.device)
+        sums: dict[str, Tensor] = {}
 
         def slot_losses(forward_pass: ForwardPass, set_row_ids: SetRowIds) -> list[SlotLoss]:
             found = []
             for task, losses, rows, _ in forward_pass.losses(set_row_ids):
-                sums[names.index(task)] += losses.detach().sum()
+                total = losses.detach().sum()
+                sums[task] = sums[task] + total if task in sums else total
                 found.append(SlotLoss(loss_weights[task].slot, rows, losses * loss_weights[task].multiplier))
             return found
 
@@ -107,14 +111,14 @@ class Objective[MicroBatch](ABC):
                         slot_losses(forward_pass, lambda row_ids: None)
                     else:
                         forward_pass.backward(partial(slot_losses, forward_pass), store)
-        return dict(zip(names, self.process_group.sum(sums).tolist(), strict=True))
+        return self.process_group.sum(torch.stack([sums.get(name, zero) for name in loss_weights] or [zero]).float())
 
     @torch.no_grad()
     def losses(
         self, micro_batches: Sequence[MicroBatch], loss_weights: Mapping[str, LossWeight], key: Sequence[int]
     ) -> dict[str, float]:
         """The same sums as `backward`, without gradients."""
-        return self.backward(micro_batches, loss_weights, None, key)
+        return dict(zip(loss_weights, self.backward(micro_batches, loss_weights, None, key).tolist(), strict=False))
 
     def micro_batch_key(self, key: Sequence[int], number: int) -> list[int]:
         return [*key, self.process_group.rank, number]

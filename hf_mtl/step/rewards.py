@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..batching.loader import MultiTaskLoader
 from ..gradients.shards import local
+from ..kernels import to_host
 from .combining import GradientCombiner, StepResult
 from .objective import LossWeight
 from .task_objective import MicroBatches
@@ -73,10 +74,12 @@ class Rewards:
             return dict(zip(names, scores, strict=True)) if target.any() else {}
         if self._signal == "gradient_norm":
             assert result.gram is not None
-            squares = result.gram.diagonal() + store.task_specific_dots(store.task_specific) / result.loss_scale**2
+            squares = result.gram.diagonal() + to_host(store.task_specific_squares())[0] / result.loss_scale**2
             return dict(zip(names, squares.tolist(), strict=True))
         if self._signal == "gradient_l2_gain":
-            return dict(zip(names, (store.dots(self._weights) / result.loss_scale).tolist(), strict=True))
+            return dict(
+                zip(names, (store.dots(self._weights) / result.loss_scale).tolist(), strict=True)
+            )
         if self._signal == "l2_gain":
             changes = [((local(p) - old) * (local(p) + old)).sum() for p, old in self._weights.items()]
             growth = self._combiner.objective.shard_group.sum(torch.stack(changes).sum())

@@ -6,13 +6,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..kernels import to_host
 from .objective import LossWeight
 from .task_objective import MicroBatches, TaskObjective
 
 
 def output_gram(
     objective: TaskObjective, micro_batches: MicroBatches, loss_weights: Mapping[str, LossWeight], key: Sequence[int]
-) -> tuple[Tensor, dict[str, float]]:
+) -> tuple[Tensor, Tensor]:
     """[tasks, tasks] over the global batch, and the summed losses. Tasks with different rows are orthogonal."""
     names, backbone, process_group = list(loss_weights), objective.model.backbone, objective.process_group
     gram = torch.zeros(len(names), len(names), device=backbone.device)
@@ -34,5 +35,5 @@ def output_gram(
                     for other, theirs in same_rows:
                         gram[task, other] += (gradient * theirs).sum()
                 outputs.clear()
-    gram = process_group.sum(gram).cpu().double()
-    return gram + gram.T - gram.diag().diag(), dict(zip(names, process_group.sum(sums).tolist(), strict=True))
+    gram, sums = to_host(process_group.sum(gram), process_group.sum(sums))
+    return gram + gram.T - gram.diag().diag(), sums

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from .. import kernels
 from ..batching.packing import PackedBatch, SetRowIds
 from ..batching.sources import TaskBatch, weighted
 from ..gradients.alignment import agreeing, loss_alignments
@@ -19,6 +20,7 @@ from ..gradients.engine import Forward, LoopEngine, OnePassEngine
 from ..gradients.process_group import ProcessGroup
 from ..gradients.shards import reshard
 from ..gradients.store import GradientStore
+from ..kernels import to_device
 from ..modeling.families import family
 from ..modeling.model import MultiTaskModel
 from ..tasks import BLANK
@@ -100,7 +102,7 @@ class TaskObjective(Objective[Sequence[TaskBatch]]):
         for output in outputs:
             batch, task = packed.parts[output.part], self.model.task(output.task)
             assert isinstance(batch, TaskBatch)
-            targets = batch.targets(task).to(output.filled_logits.device, non_blocking=True)
+            targets = to_device(batch.targets(task), output.filled_logits.device)
             count = len(targets)
             if task.spec.language_model:  # the gradient of a slice would be another copy of the largest tensor
                 logits = output.filled_logits
@@ -116,9 +118,9 @@ class TaskObjective(Objective[Sequence[TaskBatch]]):
         [batch] = packed.parts
         assert isinstance(batch, TaskBatch)
         task = self.model.task(batch.tasks[0])
-        weights = task.spec.unit_weights(task, batch.targets(task))
+        weights = to_device(task.spec.unit_weights(task, batch.targets(task)), self.model.device)
         unit_rows = np.repeat(np.arange(len(batch.rows)), batch.rows.unit_counts(task.spec.per_word))[: len(weights)]
-        rows = torch.from_numpy(unit_rows).to(self.model.device)
+        rows = to_device(unit_rows, self.model.device)
         if mask.per_row and isinstance(self.engine, OnePassEngine) and self._splits_by_row:
             alignments = self.engine.masked_backward(forward, store, mask.direction)[rows]
         else:
@@ -138,7 +140,4 @@ class TaskObjective(Objective[Sequence[TaskBatch]]):
     def _seed_dropout(self, *key: int) -> None:
         self._dropout_key = key
         seed = int(np.random.SeedSequence([self._seed, *key]).generate_state(1, np.uint64)[0])
-        if self.model.device.type == "cpu":
-            torch.default_generator.manual_seed(seed)  # `torch.manual_seed` also queues work for absent accelerators
-        else:
-            torch.manual_seed(seed)
+        kernels.seed(seed, self.model.device)

@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..batching.sources import TaskBatch
 from ..gradients.store import GradientStore
+from ..kernels import to_host
 from ..methods import projection_coefficient
 from ..noise import Masking, Projection
 from ..tasks import Task
@@ -38,7 +40,7 @@ class TrustedGradients:
         trusted: Mapping[str, TrustedBatch],
         step: int,
         loss_scale: float,
-    ) -> tuple[dict[str, float], dict[str, float]]:
+    ) -> tuple[Tensor, dict[str, float]]:
         """Leave each task's corrected gradient in its own slot. Returns the summed losses, and metrics for the log."""
         masked = {name: batch for name, batch in trusted.items() if isinstance(batch.method, Masking)}
         projected = {name: batch for name, batch in trusted.items() if name not in masked}
@@ -59,7 +61,8 @@ class TrustedGradients:
         gram = store.gram() if projected else None
         for trusted_slot, name in enumerate(projected, len(loss_weights)):
             assert gram is not None
-            dots = gram[trusted_slot] + store.task_specific_dots([store.task_specific[trusted_slot]] * store.slots)
+            own = store.task_specific_dots([store.task_specific[trusted_slot]] * store.slots)
+            dots = torch.add(*to_host(gram[trusted_slot], own))
             coefficient = projection_coefficient(dots[loss_weights[name].slot].item(), dots[trusted_slot].item())
             store.fold(trusted_slot, loss_weights[name].slot, coefficient)
             metrics[f"{name}/trusted_weight"] = coefficient
@@ -79,7 +82,7 @@ class TrustedGradients:
             if loss_scale != 1:  # two scaled factors would overflow half precision
                 direction = {parameter: gradient / loss_scale for parameter, gradient in direction.items()}
             per_row = getattr(batch.method, "unit", None) == "row" or not self._tasks[name].spec.per_word
-            masks[name] = LossMask(direction, per_row)
+            masks[name] = LossMask(direction, per_row, torch.zeros(2, device=self._objective.model.device))
         return masks
 
     def _trusted_backward(

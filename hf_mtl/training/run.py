@@ -101,7 +101,7 @@ class TrainingRun:
         tokens = step.objective.tokens(result.micro_batches)
         if args.include_num_input_tokens_seen != "no":
             state.num_input_tokens_seen += int(step.objective.process_group.sum(torch.tensor(tokens)))
-        loss = torch.tensor(math.nan if result.non_finite else result.loss, device=args.device)
+        loss = torch.full((), math.nan if result.non_finite else result.loss, device=args.device)
         return loss, 6.0 * tokens * self._dense_parameters
 
     def before_optimizer(self, optimizer: Any) -> None:
