@@ -78,7 +78,7 @@ def token_batches(
                 encoded = [unit for row in rows for unit in row.targets or ()]
                 targets = np.array(encoded, targets.dtype).reshape(targets.shape)
             if task.spec.per_word:
-                targets[first_tokens == _NO_TOKEN] = BLANK
+                targets[first_tokens == _NO_TOKEN] = BLANK if targets.ndim == 1 else 0
             offsets = np.cumsum([0, *units]) * int(np.prod(targets.shape[1:]))
             lists[target_column(task)] = pa.ListArray.from_arrays(offsets.astype(np.int32), targets.reshape(-1))
         yield pa.record_batch(lists)

@@ -36,7 +36,7 @@ _MEANINGS = _READING | {
     "labels": "the classes in order, such as '[neg, pos]'",
     "class_weights": "balanced, or a list or mapping in YAML",
     "batch_size": "rows in the task's batch, in place of per_device_train_batch_size",
-    "label_format": "names, indices or multi_hot",
+    "label_format": "names, indices, multi_hot or probabilities",
     "clean_validation": "the validation labels are right, although the training labels are noisy",
     "covariance_alignment": "learn a map of the token embeddings for each task",
 }

@@ -5,6 +5,7 @@ import re
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -104,7 +105,8 @@ def _array(cells: list[Any]) -> pa.Array:
     # Arrow would give every mapping the keys of all the others, in memory that grows with rows times keys.
     for depth, values in enumerate(_levels(cells)):
         if depth > _LIST_DEPTH or any(issubclass(kind, Mapping) for kind in set(map(type, values))):
-            return pa.array(map(_json_text, cells), pa.json_())
+            soft = all(_is_soft_label(cell) for cell in cells if isinstance(cell, _CONTAINERS | Mapping))
+            return pa.array((_json_text(cell, may_be_plain=soft) for cell in cells), pa.json_())
     array = pa.array(cells, from_pandas=True)
     if pa.types.is_floating(array.type) and bool in set(map(type, cells)):
         raise pa.ArrowTypeError("true or false among numbers")  # which Arrow has just turned into 1.0 or 0.0
@@ -126,11 +128,18 @@ def _contents(value: Any) -> Iterable[Any]:
     return value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
 
 
-def _json_text(cell: Any) -> str | None:
+def _is_soft_label(cell: Any) -> bool:
+    """The only mappings that may stand among plain values, which are then hard labels."""
+    return isinstance(cell, Mapping) and all(isinstance(value, Real | None) for value in cell.values())
+
+
+def _json_text(cell: Any, *, may_be_plain: bool) -> str | None:
     if isinstance(cell, _CONTAINERS | Mapping):
         return json.dumps(cell, ensure_ascii=False, default=_jsonable)
-    if pd.isna(cell):
+    if pd.isna(cell) or cell == "":
         return None
+    if may_be_plain:
+        return json.dumps(cell, ensure_ascii=False, default=_jsonable)
     raise pa.ArrowTypeError("a plain value among nested ones")
 
 

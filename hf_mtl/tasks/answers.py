@@ -75,9 +75,9 @@ def _fields(column: LabelColumn) -> Iterator[tuple[int, Any, Any]]:
 
 def _items(task: Task, dataset: Dataset, column: LabelColumn) -> Iterator[tuple[int, Any, Any]]:
     for row, cell in column.labelled():
-        votes = dict(cell) if pa.types.is_map(column.type) else cell
-        if isinstance(votes, str):
-            if (votes := _parsed(votes)) is None:
+        votes = cell
+        if isinstance(cell, str):
+            if (votes := _parsed(cell)) is None:
                 problem = f"the votes {cell!r:.80} cannot be read. Write them as JSON, with all texts in quotes."
                 raise answer_error(task, dataset, row, problem)
         elif not isinstance(votes, dict | list):

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
@@ -48,7 +49,10 @@ _SETTINGS: dict[str, tuple[Any, str]] = {
     "pooling": (Literal["mean", "stock"] | None, "'mean' or 'stock'"),
     "covariance_alignment": (bool, "true or false"),
     "clean_validation": (bool, "true or false"),
-    "label_format": (Literal["names", "indices", "multi_hot"] | None, "'names', 'indices' or 'multi_hot'"),
+    "label_format": (
+        Literal["names", "indices", "multi_hot", "probabilities"] | None,
+        "'names', 'indices', 'multi_hot' or 'probabilities'",
+    ),
 }
 _VALIDATORS = {key: TypeAdapter(annotation) for key, (annotation, _) in _SETTINGS.items()}
 
@@ -72,7 +76,8 @@ class Task:
         max_length: Overrides the run's token limit.
         noise_method: Overrides the run's noise method.
         clean_validation: The validation labels are right although the training labels are noisy.
-        label_format: Whether cells hold `"names"`, `"indices"` into `labels`, or `"multi_hot"` vectors.
+        label_format: Whether cells hold `"names"`, `"indices"` into `labels`, `"multi_hot"` vectors, or
+            mappings from classes to `"probabilities"`.
         question: A column that multiple choice appends to `text`.
         prefix: What seq2seq puts before each source, such as `"translate English to German: "`.
         covariance_alignment: Learn a square map of the token embeddings for this task alone.
@@ -235,6 +240,10 @@ class TaskKind:
     def cell_labels(self, task: Task, cell: Any) -> list[Any]:
         """The labels that a cell names, known to the task or not. Empty for kinds without classes."""
         return []
+
+    def soft_labels(self, task: Task, cell: Any) -> Counter[Any] | None:
+        """How much of each label a cell holds, if any of its labels is soft. Raises `ValueError`."""
+        return None
 
     def head_config(self, task: Task) -> dict[str, Any]:
         """Attributes to set on the stock model's config, such as `id2label` and `problem_type`."""

@@ -22,7 +22,9 @@ def learn_classes(task: Task, column: LabelColumn) -> tuple[Task, np.ndarray]:
     """The task with `labels` and `label_format` set, and how often each class occurs."""
     listed = task.labels is not None
     given = task.labels or column.class_names
-    counts = column.count(lambda cell: task.spec.cell_labels(task, cell), MAX_CLASSES + 10 * len(given or ()))
+    counts, is_soft = _count(task, column, MAX_CLASSES + 10 * len(given or ()))
+    if task.label_format == "probabilities":
+        task = replace(task, label_format=None)
     if given:
         task = replace(task, labels=given)
         indexed = column.class_names is not None or _are_indices(task, counts)
@@ -30,6 +32,8 @@ def learn_classes(task: Task, column: LabelColumn) -> tuple[Task, np.ndarray]:
     else:
         _refuse_free_text(task, column, counts)
         task = replace(task, labels=_class_names(task, column, counts), label_format="names")
+    if is_soft:
+        task = replace(task, label_format="probabilities")
 
     index = LabelIndex(task)
     totals = np.zeros(index.classes)
@@ -48,9 +52,28 @@ def learn_classes(task: Task, column: LabelColumn) -> tuple[Task, np.ndarray]:
     return task, totals
 
 
+def _count(task: Task, column: LabelColumn, limit: int) -> tuple[Counter[Any], bool]:
+    """How often each label occurs, where a soft one counts by its probability, and whether any is soft."""
+    is_soft = False
+
+    def labels(cell: Any) -> list[Any] | Counter[Any]:
+        nonlocal is_soft
+        try:
+            shares = task.spec.soft_labels(task, cell)
+        except ValueError as error:
+            raise task.error(f"{column.find(lambda other: repr(other) == repr(cell))}: {error}.") from None
+        is_soft |= shares is not None
+        return task.spec.cell_labels(task, cell) if shares is None else shares
+
+    return column.count(labels, limit), is_soft
+
+
 def _label_error(task: Task, column: LabelColumn, names: list[str], problem: str) -> UserError:
     keys = set(map(label_key, names))
-    place = column.find(lambda cell: not keys.isdisjoint(map(label_key, task.spec.cell_labels(task, cell))))
+    kind = task.spec
+    place = column.find(
+        lambda cell: not keys.isdisjoint(map(label_key, kind.soft_labels(task, cell) or kind.cell_labels(task, cell)))
+    )
     return task.error(f"{place}: {', '.join(map(repr, names[:10])):.300} {problem}")
 
 
@@ -64,7 +87,7 @@ def _are_indices(task: Task, counts: Counter[Any]) -> bool:
 
 
 def _refuse_free_text(task: Task, column: LabelColumn, counts: Counter[Any]) -> None:
-    total = counts.total()
+    total = round(counts.total())
     if len(counts) > MAX_CLASSES or (total >= 12 and len(counts) > 0.8 * total):
         amount = f"over {MAX_CLASSES:,} distinct values"
         if len(counts) <= MAX_CLASSES:

@@ -13,6 +13,7 @@ from .base import BLANK, Task
 from .chats import CHAT_COLUMNS
 from .labels import LabelIndex
 from .scan import LabelColumn, is_list_type
+from .soft_labels import likeliest
 
 
 def column_key(name: str) -> str:
@@ -105,4 +106,8 @@ def label_cells(task: Task, dataset: Dataset, start: int = 0, stop: int | None =
     if not task.labels or not task.spec.categorical or task.spec.per_word:
         return cells
     index = LabelIndex(task)  # which knows whether -1 is a class or a blank
-    return [None if not isinstance(cell, list | dict) and index[cell] == BLANK else cell for cell in cells]
+    hard = map(likeliest, cells)
+    return [
+        None if not isinstance(label, list) and index[label] == BLANK else cell
+        for cell, label in zip(cells, hard, strict=True)
+    ]

@@ -16,7 +16,7 @@ class LabelIndex(dict[Any, int]):
     def __init__(self, task: Task) -> None:
         self.names = list(task.labels or ())
         self.classes = len(self.names)
-        self._exact, self._by_key = _spellings(tuple(self.names), task.label_format == "indices")
+        self._exact, self._by_key = _spellings(tuple(self.names), task.label_format in ("indices", "probabilities"))
         self._unknown: dict[str, int] = {}
 
     def __missing__(self, label: Any) -> int:

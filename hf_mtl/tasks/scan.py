@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 import pyarrow as pa
@@ -24,7 +24,7 @@ def is_list_type(arrow_type: pa.DataType) -> bool:
 
 def python_values(column: pa.ChunkedArray) -> list[Any]:
     """A column's cells, with those that are stored as JSON parsed."""
-    values = column.to_pylist()
+    values = column.to_pylist(maps_as_pydicts="lossy") if pa.types.is_map(column.type) else column.to_pylist()
     return [value and json.loads(value) for value in values] if isinstance(column.type, pa.JsonType) else values
 
 
@@ -37,6 +37,8 @@ class LabelColumn:
         self.is_whole = not is_selection(dataset)
         self._rows = dataset.select_columns([name]).with_format("arrow")
         self.type = dataset.data.schema.field(name).type
+        items = self.type.value_type if is_list_type(self.type) else self.type
+        self._holds_mappings = isinstance(items, pa.JsonType | pa.StructType | pa.MapType)
         feature = dataset.features[name]
         self.class_names: list[str] | None = getattr(getattr(feature, "feature", feature), "names", None)
 
@@ -77,7 +79,7 @@ class LabelColumn:
 
     def distinct(self) -> Iterator[tuple[Any, int]]:
         """Each batch's distinct labelled cells with their counts. A column of lists gives the lists' items."""
-        if isinstance(self.type, pa.JsonType):
+        if self._holds_mappings:
             yield from ((cell, 1) for _, cell in self.labelled())
             return
         for batch in self.batches():
@@ -86,13 +88,14 @@ class LabelColumn:
                 if (cell := self._cell(value)) is not None:
                     yield cell, count
 
-    def count(self, split: Callable[[Any], list[Any]], limit: int) -> Counter[Any]:
-        """How often each label occurs, where `split` gives a cell's labels. Stops beyond `limit` distinct ones."""
+    def count(self, split: Callable[[Any], list[Any] | Counter[Any]], limit: int) -> Counter[Any]:
+        """How often each label occurs, where `split` gives a cell's labels or their shares. Stops beyond `limit`."""
         counts: Counter[Any] = Counter()
-        listed = is_list_type(self.type)
+        listed = is_list_type(self.type) and not self._holds_mappings
         for cell, count in self.distinct():
-            for label in [cell] if listed else split(cell):
-                counts[label] += count
+            labels = [cell] if listed else split(cell)
+            for label, share in labels.items() if isinstance(labels, Counter) else zip(labels, repeat(1)):
+                counts[label] += count * share
             if len(counts) > limit:
                 break
         return counts

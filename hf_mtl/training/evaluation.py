@@ -89,6 +89,8 @@ class EvaluationSet:
         if task.spec.language_model:  # the tokens' losses, in one line
             return EvalPrediction(logits[:, 0].numpy(), logits[:, 1].long().numpy())
         labels = table.targets(task.name)
+        if task.spec.categorical and labels.is_floating_point():
+            labels = labels.argmax(1).where(labels.any(1), BLANK)
         if task.spec.per_word:
             counts = unit_counts(table, task)
             logits, labels = (pad_sequence(list(t.split(counts)), True, BLANK) for t in (logits, labels))

@@ -159,8 +159,14 @@ def sources(
         table, collator = tokenizer(dataset, group), collators.get(first.name)
         if first.spec.masks_tokens and first.name in noisy:
             raise first.error("masked_lm has no labels that could be wrong. Give it no trusted rows.")
-        if collator and first.spec.per_word and (first.has_votes or first.name in unlabelled):
-            raise first.error("a data_collator drops untagged words, which votes and unlabelled rows need. Give none.")
+        if (
+            collator
+            and first.spec.per_word
+            and (first.has_votes or first.name in unlabelled or first.label_format == "probabilities")
+        ):
+            raise first.error(
+                "a data_collator needs one tag a word: no votes, soft labels or unlabelled rows. Give none."
+            )
         source = DataSource(_collated(table, first, collator), group)
         if first.spec.masks_tokens:
             source.mask = partial(mask_tokens, tokenizer=tokenizer.tokenizer)

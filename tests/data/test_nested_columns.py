@@ -75,7 +75,7 @@ def test_deep_nesting_is_read_up_to_the_limit(tmp_path, opening, closing, gap):
 
 def test_a_text_among_objects_is_refused(write):
     with pytest.raises(UserError, match=r"line 2\): column 'label' cannot hold 'b'"):
-        read_table(write([{"label": {"a": 1}}, {"label": "b"}]))
+        read_table(write([{"label": {"a": "x"}}, {"label": "b"}]))
 
 
 def test_a_nested_label_far_down_is_refused(write):

@@ -9,12 +9,13 @@ lazy from datasets import Dataset
 from ...data.tag_schemes import marks_entities
 from ...limits import MAX_CLASSES
 from ..base import Task
-from ..cells import as_list, label_key, number, words
+from ..cells import as_list, as_nested, label_key, number, words
 from ..classes import TOKEN_IDS
 from ..columns import column_key
 from ..kinds.multi_label import listed_labels
 from ..labels import UNLABELLED
 from ..scan import LabelColumn
+from ..soft_labels import TOLERANCE, as_mapping
 from .columns import SCORE_COLUMNS, WORD_COLUMNS
 
 _FEW_CLASSES = 20  # whole numbers with no more values than this are classes, like the stars of a review
@@ -24,6 +25,10 @@ _VOTES = re.compile("vote|annotat|rater|worker", re.IGNORECASE)
 def infer_kind(task: Task, dataset: Dataset, column: LabelColumn, word_column: str) -> str:
     """`word_column` is where the words would be if the labels were tags."""
     cells = list(column.sample.values())
+    if any(as_mapping(cell) is not None for cell in cells):
+        return _soft_kind(task, column)
+    if any(dict in map(type, as_list(as_nested(cell)) or ()) for cell in cells):
+        return "token_classification"
     listed = 2 * sum(as_list(cell) is not None for cell in cells) > len(cells)
     if _are_tags(dataset, column, word_column, listed):
         return "token_classification"
@@ -44,6 +49,23 @@ def infer_kind(task: Task, dataset: Dataset, column: LabelColumn, word_column: s
         return "regression"
     _refuse_votes(task, column)
     return "multi_label" if _are_joined_labels(task, counts) else "classification"
+
+
+def _soft_kind(task: Task, column: LabelColumn) -> str:
+    """Probabilities of classes add up to 1, and those of labels that may apply together often to more."""
+    mappings = {row: mapping for row, cell in column.sample.items() if (mapping := as_mapping(cell))}
+    sums = {row: sum(number(value) or 0 for value in mapping.values()) for row, mapping in mappings.items()}
+    odd = [row for row, total in sums.items() if abs(total - 1) > max(TOLERANCE, 0.005 * len(mappings[row])) + 1e-9]
+    if any(as_list(cell) is not None for cell in column.sample.values()) or 5 * sum(sums[r] > 1 for r in odd) > len(
+        sums
+    ):
+        return "multi_label"
+    if odd:
+        raise task.error(
+            f"{column.place(*odd)}: the probabilities add up to {sums[odd[0]]:.3g}. Set `kind` to classification, "
+            "which scales them to add up to 1, or to multi_label if each label applies or not on its own."
+        )
+    return "classification"
 
 
 def _refuse_votes(task: Task, column: LabelColumn) -> None:

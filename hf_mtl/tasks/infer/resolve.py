@@ -1,15 +1,18 @@
 """Fill in what a task leaves out, from its training data."""
 
 from dataclasses import replace
+from itertools import chain
+from typing import Any
 
 import pyarrow as pa
 lazy from datasets import Dataset
 
 from ..base import KINDS, Task
-from ..cells import as_list
+from ..cells import as_list, number
 from ..classes import TOKEN_IDS
 from ..columns import column_key, require_column
-from ..scan import LabelColumn
+from ..scan import SAMPLE_ROWS, LabelColumn
+from ..soft_labels import are_probabilities, as_mapping
 from .columns import WORD_COLUMNS, holds_text, infer_judged_pair, infer_label, infer_pair, infer_text
 from .kind import infer_kind
 from .layout import infer_layout
@@ -67,7 +70,7 @@ def _infer_columns(task: Task, dataset: Dataset) -> Task:
     if not column.sample:
         raise task.error(f"no training row has a label in column {column.name!r}. Fill it in, or set `label`.")
     if task.kind is None or task.spec.name in KINDS:
-        _refuse_nested_labels(task, column)
+        _refuse_nested_labels(task, column, is_named=bool(task.kind) and "label" in given)
     if task.kind is None:
         task.kind = infer_kind(task, dataset, column, task.text or infer_text(task, dataset, per_word=True))
     task.text = task.text or infer_text(task, dataset, task.spec.per_word)
@@ -79,14 +82,24 @@ def _infer_columns(task: Task, dataset: Dataset) -> Task:
     return task
 
 
-def _refuse_nested_labels(task: Task, column: LabelColumn) -> None:
+def _refuse_nested_labels(task: Task, column: LabelColumn, *, is_named: bool) -> None:
+    """Soft labels pass. Mappings to whole numbers may also be votes, so they need the column and the kind named."""
+    soft: dict[int, list[dict[Any, Any]]] = {}
     for row, cell in column.labelled() if isinstance(column.type, pa.JsonType) else column.sample.items():
-        if isinstance(cell, dict) or any(isinstance(item, list | dict) for item in as_list(cell) or ()):
+        items = [cell] if (listed := as_list(cell)) is None else listed
+        mappings = [mapping for mapping in map(as_mapping, items) if mapping is not None]
+        if list in map(type, items) or any(None in map(number, mapping.values()) for mapping in mappings):
             raise task.error(
-                f"{column.place(row)}: the label is a nested value. "
-                "Set `label` to a column of names, numbers or flat lists. If these are several sources' votes, name "
-                "the column as `votes`."
+                f"{column.place(row)}: the label is a nested value. Set `label` to a column of names, numbers, flat "
+                "lists or probabilities by class. If these are several sources' votes, name the column as `votes`."
             )
+        if mappings and len(soft) < SAMPLE_ROWS:
+            soft[row] = mappings
+    if soft and not is_named and not are_probabilities(chain.from_iterable(soft.values())):
+        raise task.error(
+            f"{column.place(min(soft))}: the label is a nested value. If it maps sources to their votes, name the "
+            "column as `votes`. If it maps classes to counts or probabilities, set `label` and `kind`."
+        )
 
 
 def _refuse_nested_texts(task: Task, dataset: Dataset) -> None:

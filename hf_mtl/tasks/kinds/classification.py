@@ -11,6 +11,7 @@ from ..base import BLANK, BadCell, Task
 from ..labels import LabelIndex, label_config
 from ..metrics import class_scores, compute
 from ..scan import LabelColumn, is_list_type
+from ..soft_labels import likeliest
 from .categorical import CategoricalKind
 
 
@@ -24,18 +25,17 @@ class Classification(CategoricalKind):
             raise task.error(f"column {column.name!r} holds lists. Set `kind` to multi_label or token_classification.")
         return super().resolve(task, column)
 
-    def cell_labels(self, task: Task, cell: Any) -> list[Any]:
-        return [] if cell is None or isinstance(cell, list | dict) else [cell]
+    def unit_labels(self, cell: Any) -> list[Any]:
+        return [] if cell is None or isinstance(cell, list) else [cell]
 
     def head_config(self, task: Task) -> dict[str, Any]:
         return {**label_config(task.labels or ()), "problem_type": "single_label_classification"}
 
     def targets(self, task: Task, cells: Sequence[Any], units: Sequence[int]) -> np.ndarray:
         for row, cell in enumerate(cells):
-            if isinstance(cell, list | dict):
+            if isinstance(cell, list):
                 raise BadCell(row, "the label holds several values, but classification takes one")
-        index = LabelIndex(task)
-        return np.array([index.target(cell) for cell in cells], dtype=np.int64)
+        return self.unit_targets(task, cells, ([cell] for cell in cells))
 
     def decode(self, task: Task, logits: Tensor, units: Sequence[int]) -> tuple[list[Any], list[Any]]:
         return self.best_classes(task, logits)
@@ -43,7 +43,7 @@ class Classification(CategoricalKind):
     def metric_inputs(
         self, task: Task, predictions: Sequence[Any], cells: Sequence[Any], feature: Any = None
     ) -> tuple[list[Any], list[Any]]:
-        index = LabelIndex(task)
+        index, cells = LabelIndex(task), list(map(likeliest, cells))
         rows = [row for row, cell in enumerate(cells) if index[cell] != BLANK]
         predicted, true = [index[predictions[row]] for row in rows], [index[cells[row]] for row in rows]
         if getattr(feature, "dtype", None) == "string":

@@ -1,6 +1,7 @@
 """Any number of labels for each row."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
@@ -14,11 +15,12 @@ from transformers import AutoModelForSequenceClassification
 
 from ...limits import MAX_TARGETS
 from ..base import BLANK, BadCell, Task, TaskKind
-from ..cells import as_collection, is_blank, label_key
+from ..cells import as_collection, is_blank, label_key, number
 from ..classes import learn_classes, with_class_weights
 from ..labels import LabelIndex, label_config, require_flat
 from ..metrics import compute, multi_label_scores
 from ..scan import LabelColumn
+from ..soft_labels import as_mapping, probabilities
 
 _BITS = {0: False, 1: True, "0": False, "1": True}  # 0.0 and False are the same key as 0
 
@@ -80,10 +82,16 @@ class MultiLabel(TaskKind):
         return counts
 
     def cell_labels(self, task: Task, cell: Any) -> list[Any]:
+        if (mapping := as_mapping(cell)) is not None:
+            return [label for label, value in mapping.items() if (number(value) or 0) > 0.5]
         items = listed_labels(cell)
         if task.label_format == "multi_hot" and (bits := _bits(items)):
             return list(compress(task.labels or (), bits))
         return items
+
+    def soft_labels(self, task: Task, cell: Any) -> Counter[Any] | None:
+        shares = probabilities(cell, exclusive=False)
+        return None if shares is None else Counter(shares)
 
     def head_config(self, task: Task) -> dict[str, Any]:
         return {**label_config(task.labels or ()), "problem_type": "multi_label_classification"}
@@ -103,11 +111,18 @@ class MultiLabel(TaskKind):
         index = LabelIndex(task)
         targets = np.zeros((len(cells), index.classes), dtype=np.float32)
         for row, cell in enumerate(cells):
+            try:
+                shares = probabilities(cell, exclusive=False)
+            except ValueError as error:
+                raise BadCell(row, str(error)) from None
             classes = self.classes(task, index, cell, row)
             if classes is None or max(classes, default=0) >= index.classes:
                 targets[row] = np.nan
-            else:
+            elif shares is None or task.label_format != "probabilities":
                 targets[row, list(classes)] = 1
+            else:
+                known = [label for label in shares if index.target(label) != BLANK]
+                targets[row, [index[label] for label in known]] = [shares[label] for label in known]
         return targets
 
     def unit_weights(self, task: Task, targets: Tensor) -> Tensor:

@@ -11,9 +11,10 @@ from transformers import AutoModelForTokenClassification
 
 from ...data.tag_schemes import marks_entities
 from ..base import BLANK, BadCell, Task
-from ..cells import as_list, is_blank
+from ..cells import as_list, as_nested, is_blank
 from ..labels import LabelIndex, label_config, require_flat
 from ..metrics import compute, tag_scores
+from ..soft_labels import likeliest
 from .categorical import CategoricalKind
 
 
@@ -23,10 +24,12 @@ class TokenClassification(CategoricalKind):
     metric_names = ("f1", "accuracy")
     auto_model = AutoModelForTokenClassification
 
-    def cell_labels(self, task: Task, cell: Any) -> list[Any]:
+    def unit_labels(self, cell: Any) -> list[Any]:
         if is_blank(cell):
             return []
         tags = as_list(cell)
+        if tags is None and isinstance(cell, str) and cell.lstrip().startswith("[") and "{" in cell:
+            tags = as_list(as_nested(cell))
         return str(cell).split() if tags is None else tags
 
     def head_config(self, task: Task) -> dict[str, Any]:
@@ -34,23 +37,21 @@ class TokenClassification(CategoricalKind):
 
     def starting_bias(self, task: Task, targets: Tensor) -> Tensor:
         every_tag = torch.arange(len(task.labels or ()))  # once more each: a sample may lack a rare one
-        logits = self.class_masses(task, torch.cat([targets, every_tag])).clamp(min=1e-6).log()
+        logits = (self.class_masses(task, targets) + self.class_masses(task, every_tag)).clamp(min=1e-6).log()
         return logits - logits.mean()
 
-    def _tags(self, task: Task, cell: Any, row: int, words: int) -> list[Any]:
+    def _tags(self, cell: Any, row: int, words: int) -> list[Any]:
         if is_blank(cell):
             return [None] * words
-        tags = self.cell_labels(task, cell)
-        require_flat(tags, row)
+        tags = self.unit_labels(cell)
+        if list in map(type, tags):
+            require_flat(tags, row)
         if len(tags) != words:
             raise BadCell(row, f"there are {words} words but {len(tags)} tags; give each word one tag")
         return tags
 
     def targets(self, task: Task, cells: Sequence[Any], units: Sequence[int]) -> np.ndarray:
-        index = LabelIndex(task)
-        tags = (tag for row, cell in enumerate(cells) for tag in self._tags(task, cell, row, units[row]))
-        classes = np.fromiter(map(index.__getitem__, tags), dtype=np.int64)
-        return np.where(classes < index.classes, classes, BLANK)
+        return self.unit_targets(task, cells, (self._tags(cell, row, units[row]) for row, cell in enumerate(cells)))
 
     def decode(self, task: Task, logits: Tensor, units: Sequence[int]) -> tuple[list[Any], list[Any]]:
         tags, probabilities = self.best_classes(task, logits)
@@ -63,7 +64,7 @@ class TokenClassification(CategoricalKind):
         index = LabelIndex(task)
         predicted, true = [], []
         for row, (guesses, cell) in enumerate(zip(predictions, cells, strict=True)):
-            tags = self._tags(task, cell, row, len(guesses))
+            tags = list(map(likeliest, self._tags(cell, row, len(guesses))))
             if labelled := [word for word, tag in enumerate(tags) if index[tag] != BLANK]:
                 predicted.append([guesses[word] for word in labelled])
                 true.append([index.names[index[tags[word]]] for word in labelled])
