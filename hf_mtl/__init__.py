@@ -2,6 +2,7 @@
 
 # Lazy, so that `hf-mtl --help` does not wait for torch.
 lazy from .analysis.audit import audit
+lazy from .analysis.clean import clean
 lazy from .analysis.compare import compare
 lazy from .analysis.group import group
 lazy from .config import MultiTaskConfig
@@ -27,6 +28,7 @@ __all__ = [
     "TaskSampler",
     "UserError",
     "audit",
+    "clean",
     "compare",
     "group",
     "pipeline",

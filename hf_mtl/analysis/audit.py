@@ -16,13 +16,11 @@ from datasets import Dataset
 from transformers import PrinterCallback, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import IntervalStrategy, SaveStrategy
 
-from ..checks import check_data, enforce
 from ..config import MultiTaskConfig
 from ..data.reading import as_dataset
-from ..data.row_numbers import source_name
+from ..data.row_numbers import select_rows, source_name
 from ..data.writing import check_output, write_table
 from ..errors import UserError
-from ..modeling.loading import saved_model
 from ..noise import Labels, NoiseContext, NoiseMethod, StageData, StageName
 from ..noise.suspicion import LabelIssues, judge_classes, judge_label_sets, judge_numbers
 from ..recipe import DEFAULT_MODEL
@@ -32,8 +30,9 @@ from ..step.task_objective import TaskObjective
 from ..storage.atomic_write import write_json
 from ..tasks import Task
 from ..trainer import MultiTaskTrainer
-from ..training.task_data import declared_tasks, resolved_tasks
 from . import audit_texts
+from .audit_inputs import AuditInputs
+from .review import review_order
 
 ADDED_COLUMNS = ("row", "suggested_label", "suspicion")
 _JUDGES = {
@@ -42,6 +41,7 @@ _JUDGES = {
     "multi_label": judge_label_sets,
     "regression": judge_numbers,
 }
+JUDGED_KINDS = tuple(_JUDGES)
 _LISTED_CONFUSIONS = 20
 
 
@@ -55,6 +55,7 @@ class Audit:
     confusions: list[dict[str, Any]]  # `given`, `suggested` and an estimated `count`, commonest first
     trusted_rows: int
     evidence: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # on target texts, in the input's order
+    review_order: Sequence[int] = ()  # item numbers, most worth checking first, and none that is trusted
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -66,11 +67,25 @@ class Audit:
             "confusions": self.confusions,
         }
 
-    def save(self, path: str | Path, *, inputs: Sequence[str | Path] = (), overwrite: bool = False) -> None:
-        """Write the rows as CSV, TSV or JSON Lines, never over one of `inputs`, and the summary beside them."""
+    def review(self, count: int) -> Dataset:
+        """That many of the rows most worth checking. None of them is trusted already."""
+        if count < 1 or not self.review_order:
+            raise UserError("There is nothing to review." + " Every row is trusted already." * (count > 0))
+        places = np.argsort(self.rows.with_format("numpy")["row"][:])  # items are numbered by their first rows
+        return select_rows(self.rows, places[list(self.review_order[:count])])
+
+    def save(
+        self, path: str | Path, *, inputs: Sequence[str | Path] = (), overwrite: bool = False, review: int | None = None
+    ) -> int:
+        """Write the rows, or that many to `review`, as CSV, TSV or JSON Lines, and the summary beside them.
+
+        None of `inputs` is written over. Returns the number of rows.
+        """
         check_output(path, inputs, overwrite=overwrite, beside=[summary_path(path)])
-        write_table(path, self.rows.iter(4096), inputs=inputs)
+        rows = self.rows if review is None else self.review(review)
+        write_table(path, rows.iter(4096), inputs=inputs)
         write_json(summary_path(path), self.summary())
+        return len(rows)
 
 
 def summary_path(output: str | Path) -> Path:
@@ -88,43 +103,46 @@ def audit(
 ) -> Audit:
     """Train `model` on the labels as they are, for half of the schedule in `args`, and judge each of them.
 
-    `data` and `trusted` are datasets, data frames, lists of dictionaries or paths. Nothing is written.
+    `data` and `trusted` are datasets, data frames, lists of dictionaries or paths, and `trusted` may be a list of
+    them, of which a later one wins. Nothing is written.
     Under a launcher the ranks share the work, and each gets the whole result.
     """
-    dataset, checked = as_dataset(data), None if trusted is None else as_dataset(trusted)
-    if taken := [column for column in ADDED_COLUMNS if column in dataset.column_names]:
-        raise UserError(f"{source_name(dataset)} already has a column {taken[0]!r}, which the audit adds. Rename it.")
-    model = saved_model(model, [task] if task else ())
-    declared = declared_tasks([task or Task("task")], None, getattr(model, "tasks", ()))
-    [task] = resolved_tasks(declared, {declared[0].name: dataset}, {})
+    file = as_dataset(data)
+    if taken := [column for column in ADDED_COLUMNS if column in file.column_names]:
+        raise UserError(f"{source_name(file)} already has a column {taken[0]!r}, which the audit adds. Rename it.")
+    inputs = AuditInputs.read(file, model, task, trusted)
+    task, items = inputs.task, len(inputs.items)
     if task.spec.name not in (kinds := (*_JUDGES, *audit_texts.KINDS)):
         raise task.error(f"labels of kind {task.spec.name!r} cannot be audited, only {', '.join(kinds)}.")
-    enforce([problem for problem in check_data([task], {task.name: dataset}) if problem.is_error])
+    objective, noisy = train_on(inputs, args, processing_class)
+    if task.spec.name not in audit_texts.KINDS:
+        return _report(inputs, noisy.labels, judged(objective, noisy))
+    found = audit_texts.evidence(objective, noisy, items)
+    worst = np.nan_to_num(audit_texts.suspicion(found), nan=-1)
+    rows = _ranked(inputs, worst, [None] * items)
+    if "opposed" in found and "opposed" not in rows.column_names:
+        shares = found["opposed"][list(rows["row"])].round(6).tolist()
+        rows = rows.add_column("opposed", [None if math.isnan(share) else share for share in shares])
+    return Audit(task, rows, None, [], len(noisy.labels.trusted_rows), found, review_order(inputs, worst))
+
+
+def train_on(
+    inputs: AuditInputs, args: TrainingArguments | None, processing_class: Any
+) -> tuple[TaskObjective, NoisyTask]:
     with tempfile.TemporaryDirectory() as scratch:
-        alone = dataclasses.replace(task, role="primary", weight=1.0, noise_method=None)
         trainer = MultiTaskTrainer(
-            model,
+            inputs.model,
             _audit_config(args, scratch),
-            None,
-            dataset,
-            None,
-            processing_class,
-            tasks=[alone],
-            trusted_dataset=checked,
+            train_dataset=inputs.items,
+            processing_class=processing_class,
+            tasks=[dataclasses.replace(inputs.task, role="primary", weight=1.0, noise_method=None)],
+            trusted_dataset=inputs.trusted,
         )
-        objective, noisy = _train_uncorrected(trainer)
-    labels = noisy.labels
-    if task.spec.name in audit_texts.KINDS:
-        found = audit_texts.evidence(objective, noisy, len(dataset))
-        worst = np.nan_to_num(audit_texts.suspicion(found), nan=-1)
-        rows = _ranked(dataset, worst, [None] * len(dataset))
-        if "opposed" in found and "opposed" not in rows.column_names:
-            shares = found["opposed"][list(rows["row"])].round(6).tolist()
-            rows = rows.add_column("opposed", [None if math.isnan(share) else share for share in shares])
-        return Audit(task, rows, None, [], len(labels.trusted_rows), found)
-    return _report(
-        task, dataset, labels, _JUDGES[task.spec.name](model_outputs(objective, noisy, features=True), labels)
-    )
+        return _train_uncorrected(trainer)
+
+
+def judged(objective: TaskObjective, noisy: NoisyTask) -> LabelIssues:
+    return _JUDGES[noisy.task.spec.name](model_outputs(objective, noisy, features=True), noisy.labels)
 
 
 def _audit_config(args: TrainingArguments | None, folder: str) -> MultiTaskConfig:
@@ -169,7 +187,8 @@ def _train_uncorrected(trainer: MultiTaskTrainer) -> tuple[TaskObjective, NoisyT
     return kept.objective, noisy
 
 
-def _report(task: Task, dataset: Dataset, labels: Labels, issues: LabelIssues) -> Audit:
+def _report(inputs: AuditInputs, labels: Labels, issues: LabelIssues) -> Audit:
+    task, dataset = inputs.task, inputs.items
     labelled = task.spec.unit_weights(task, labels.noisy) > 0
     owners = torch.from_numpy(labels.unit_rows[: len(labelled)])[labelled]
     worst = torch.full((len(dataset),), -1.0).scatter_reduce(0, owners, issues.suspicion[labelled].clamp(0, 1), "amax")
@@ -183,18 +202,20 @@ def _report(task: Task, dataset: Dataset, labels: Labels, issues: LabelIssues) -
         if round(count)
     ]
     rate = issues.wrong[labelled].mean().clamp(0, 1).item()
-    return Audit(task, _ranked(dataset, worst.numpy(), suggested), rate, confusions, len(labels.trusted_rows))
+    rows, order = _ranked(inputs, worst.numpy(), suggested), review_order(inputs, worst.numpy())
+    return Audit(task, rows, rate, confusions, len(labels.trusted_rows), review_order=order)
 
 
-def _ranked(dataset: Dataset, worst: np.ndarray, suggested: Sequence[Any]) -> Dataset:
+def _ranked(inputs: AuditInputs, worst: np.ndarray, suggested: Sequence[Any]) -> Dataset:
     """`worst` is each row's suspicion, or -1 if it has no label."""
+    dataset = inputs.shown()
     order, scores = np.argsort(-worst, kind="stable"), worst.tolist()
     table = dataset.with_format("arrow")[:].replace_schema_metadata()
     for column, feature in dataset.features.items():  # names read better than indices, and go back in as they are
         if names := getattr(feature, "names", None):
             cells = [None if cell is None or cell < 0 else names[cell] for cell in table[column].to_pylist()]
             table = table.set_column(table.column_names.index(column), column, [cells])
-    table = table.add_column(0, "row", [np.arange(len(dataset))])
+    table = table.add_column(0, "row", [inputs.first_rows()])
     table = table.append_column(
         "suggested_label", [[label if v >= 0 else None for label, v in zip(suggested, scores, strict=True)]]
     )

@@ -9,14 +9,17 @@ from collections.abc import Sequence
 from .. import __version__
 from ..errors import UserError
 from ..redaction import masked
-from . import audit, check, compare, drop, evaluate, export, group, predict, push, report, similarity, train
+from . import audit, check, clean, compare, drop, evaluate, export, group, predict, push, report, similarity, train
 from .settings import accept_settings
 
 COMMANDS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (train, check, evaluate, predict, export, drop, push, audit, compare, group, similarity, report)
+    for module in (
+        *(train, check, evaluate, predict, export, drop, push),
+        *(audit, clean, compare, group, similarity, report),
+    )
 }
-_TAKING_SETTINGS = (train, check, audit, compare, group, similarity)
+_TAKING_SETTINGS = (train, check, audit, clean, compare, group, similarity)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

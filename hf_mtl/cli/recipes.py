@@ -15,7 +15,7 @@ _FILE_FLAGS = {
     "trusted": "a few checked rows of a task whose labels are noisy; of several files for one task, a later one wins",
     "unlabeled": "inputs without labels",
 }
-_READING = {
+READING_FIELDS = {
     "text": "the column of texts or words",
     "text_pair": "the column of second texts",
     "label": "the column of labels",
@@ -28,7 +28,7 @@ _READING = {
     "prefix": "for seq2seq, what to put before each source, such as 'translate English to German: '",
     "prompt_format": "for causal_lm, `chat` to put prompts through the chat template, or `plain`",
 }
-_MEANINGS = _READING | {
+_MEANINGS = READING_FIELDS | {
     "name": "the task's name, for one file (default: the file's)",
     "role": "primary or auxiliary",
     "weight": "what the task's loss is multiplied by",
@@ -41,7 +41,7 @@ _MEANINGS = _READING | {
     "covariance_alignment": "learn a map of the token embeddings for each task",
 }
 _SWITCHES = ("clean_validation", "covariance_alignment")
-_VERBATIM = (*_READING, "name")  # a column may be called `true`, and a prefix may begin with a bracket
+_VERBATIM = (*READING_FIELDS, "name")  # a column may be called `true`, and a prefix may begin with a bracket
 
 
 def add_recipe_arguments(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
@@ -69,7 +69,7 @@ def add_recipe_arguments(parser: argparse.ArgumentParser, *, required: bool = Tr
     )
 
 
-def add_task_arguments(parser: argparse.ArgumentParser, title: str, names: Iterable[str] = _READING) -> None:
+def add_task_arguments(parser: argparse.ArgumentParser, title: str, names: Iterable[str]) -> None:
     columns = parser.add_argument_group(title)
     for name in names:
         switch: dict[str, Any] = {"nargs": "?", "const": "true"} if name in _SWITCHES else {}
@@ -80,7 +80,7 @@ def _spellings(name: str) -> list[str]:
     return list(dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]))
 
 
-def given_task_fields(args: argparse.Namespace, names: Iterable[str] = _READING) -> dict[str, Any]:
+def given_task_fields(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
     texts = {name: text for name in names if (text := getattr(args, name)) is not None}
     fields = {name: text if name in _VERBATIM else flag_value(name, text) for name, text in texts.items()}
     if texts.get("votes", "").startswith("["):

@@ -77,9 +77,7 @@ class Rewards:
             squares = result.gram.diagonal() + to_host(store.task_specific_squares())[0] / result.loss_scale**2
             return dict(zip(names, squares.tolist(), strict=True))
         if self._signal == "gradient_l2_gain":
-            return dict(
-                zip(names, (store.dots(self._weights) / result.loss_scale).tolist(), strict=True)
-            )
+            return dict(zip(names, (store.dots(self._weights) / result.loss_scale).tolist(), strict=True))
         if self._signal == "l2_gain":
             changes = [((local(p) - old) * (local(p) + old)).sum() for p, old in self._weights.items()]
             growth = self._combiner.objective.shard_group.sum(torch.stack(changes).sum())
