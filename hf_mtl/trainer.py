@@ -129,6 +129,9 @@ class MultiTaskMixin(compat.TrainerHooks):
                 self.stop_if_interrupted(
                     folder, save=not (self.args.load_best_model_at_end and self.state.best_model_checkpoint)
                 )
+                sources = self.run.step.stages.sources()
+                if sources and self.args.should_save and trial is None:
+                    self.checkpointer.run_folder.save_sources(sources)
             finally:
                 if hasattr(self, "run"):
                     self.run.end()

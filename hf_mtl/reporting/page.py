@@ -12,8 +12,8 @@ from ..errors import UserError
 from ..storage.atomic_folder import recover
 from ..storage.atomic_write import write_atomically
 from ..storage.checkpoint_folders import complete_checkpoints
-from ..storage.formats import read_json
-from ..storage.model_files import BREAKDOWN, MANIFEST, REPORT, REPORT_SIGNATURE
+from ..storage.formats import parse_json, read_json
+from ..storage.model_files import BREAKDOWN, MANIFEST, REPORT, REPORT_SIGNATURE, SOURCES, written
 from .card import Record
 from .sections import (
     Section,
@@ -23,6 +23,7 @@ from .sections import (
     comparison_sections,
     grouping_sections,
     run_sections,
+    source_sections,
 )
 lazy from ..data.reading import read_batches
 
@@ -70,6 +71,7 @@ def _sections(folder: Path) -> Iterator[Section]:
         scores, *curves = run_sections(state, *(_read(saved / name) for name in files))
         yield from (scores, *baseline_sections(Record.read(saved)), *curves)
         yield from breakdown_sections(_read(saved / BREAKDOWN))
+        yield from source_sections(parse_json(saved / SOURCES) if SOURCES in written(saved) else {})
     for path in sorted(folder.glob(f"?*{_AUDIT}")):
         if "confusions" in (summary := _read(path)):
             rows = path.with_name(path.name.removesuffix(_AUDIT))

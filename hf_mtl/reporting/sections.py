@@ -1,5 +1,6 @@
 """What the page says about a run, a comparison, a grouping and an audit."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,7 @@ _SETTINGS = (
 )
 _MOST_NETWORKS = 100
 _MOST_CLASSES = 20
+_MOST_SOURCES = 200
 _LONGEST_CELL = 300
 
 
@@ -81,6 +83,25 @@ def breakdown_sections(breakdowns: Saved) -> Iterator[Section]:
     for task, found in breakdowns.get("tasks", {}).items():
         if blocks := list(breakdown_blocks(found, _MOST_CLASSES, _LONGEST_CELL)):
             yield Section(f"Classes and mistakes: {task} ({found['split']})", blocks)
+
+
+def source_sections(by_task: Saved) -> Iterator[Section]:
+    for task, sources in by_task.items():
+        ranked = sorted(sources, key=lambda name: (sources[name]["accuracy"] is None, sources[name]["accuracy"], name))
+        shown = {name: sources[name] for name in ranked[:_MOST_SOURCES]}
+        uses = Counter(label for source in shown.values() for label in source["accuracy_by_class"])
+        classes = sorted(label for label, _ in uses.most_common(_MOST_CLASSES))
+        rows = [
+            [
+                *(_cell(name), number(source["accuracy"], ".1%"), number(source["coverage"], ".1%")),
+                *(f"{source['votes']:,}", *(number(source["accuracy_by_class"].get(k), ".1%") for k in classes)),
+            ]
+            for name, source in shown.items()
+        ]
+        meaning = "Each source's estimated accuracy, in all and by class, and the share that it voted on. Worst first."
+        if len(ranked) > len(shown) or len(uses) > len(classes):
+            meaning += f" All {len(ranked):,} sources and their classes are in sources.json."
+        yield Section(f"Sources: {task}", [meaning, Table(["source", "accuracy", "coverage", "votes", *classes], rows)])
 
 
 def _setting(value: Any) -> str:

@@ -16,6 +16,7 @@ from ..batching.streams import TaskStream
 from ..gradients.shards import full_tensor, sharded_like
 from ..noise import Finish, Masking, NoiseContext, Projection, StageData, StageName
 from ..noise.posterior import soft
+from ..tasks.agreement import agreement
 from .model_outputs import model_outputs
 from .noisy_tasks import NoisyTask
 from .objective import Objective
@@ -62,6 +63,7 @@ class StageScheduler:
         self.stage: Stage | None = None
         self._noisy_tasks = noisy_tasks
         self._loader = loader
+        self._voted = [source for source in loader.sources if source.votes]
         self._process_group = objective.process_group
         self._parameters = objective.engine.parameters
         self._contexts = {
@@ -155,6 +157,14 @@ class StageScheduler:
         for parameter, kept in zip(self._parameters, self._weights, strict=True):
             parameter.lerp_(sharded_like(kept.to(parameter.device), parameter), share)
         self._weights = []
+
+    def sources(self) -> dict[str, dict[str, dict[str, Any]]]:
+        """By task and source of votes, how often it agrees with the majority."""
+        return {
+            task.name: agreement(task, votes, torch.cat([rows.targets[task.name] for rows in source.scan()]))
+            for source in self._voted
+            for task, votes in zip(source.tasks, source.votes.values(), strict=True)
+        }
 
     def state_dict(self) -> dict[str, Any]:
         """The keys are part of the checkpoint format."""

@@ -37,10 +37,14 @@ TOKENIZER = (
 )
 MODEL_FILES = (CARD, RECORD, *NETWORK, *TOKENIZER)
 BREAKDOWN = "breakdown_results.json"  # it quotes rows, so it must never be among `MODEL_FILES`
+SOURCES = "sources.json"  # it names annotators, so neither must this
 RESULTS = ("trainer_state.json", BREAKDOWN, *(f"{split}_results.json" for split in ("all", "train", "eval", "test")))
 _SETTINGS = ("training_args.json", "training_args.bin", "draws.jsonl")
 # These describe one set of weights, and go when it goes. The model loads without them.
-_OF_THE_RUN = ("*trainer_state.json", "*_results.json", *_SETTINGS, "*.pt", "*.pth", "hf_mtl_identity.json", REPORT)
+_OF_THE_RUN = (
+    *("*trainer_state.json", "*_results.json", *_SETTINGS, "*.pt", "*.pth"),
+    *("hf_mtl_identity.json", REPORT, SOURCES),
+)
 
 SAVED_HERE: set[str | None] = set()  # the checksums of the weights that this process has saved
 

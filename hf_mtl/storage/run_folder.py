@@ -4,9 +4,11 @@ import json
 import logging
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Protocol
+
+from pydantic_core import to_json
 
 from ..errors import UserError
 from . import checkpoint_folders, model_files
@@ -14,7 +16,7 @@ from .atomic_folder import STAGING, locked
 from .atomic_write import writing
 from .checkpoint_folders import checkpoints, complete_checkpoints
 from .formats import parse_json, versioned
-from .model_files import BREAKDOWN, MANIFEST, NETWORK, RESULTS, TOKENIZER, weights
+from .model_files import BREAKDOWN, MANIFEST, NETWORK, RESULTS, SOURCES, TOKENIZER, weights
 
 logger = logging.getLogger("hf_mtl")
 
@@ -184,6 +186,11 @@ class RunFolder:
     def save_breakdowns(self, by_task: Mapping[str, Any]) -> None:
         with self._writing_results():
             self._results[BREAKDOWN] = json.dumps(versioned({"tasks": by_task}), indent=2).encode()
+
+    def save_sources(self, by_task: Mapping[str, Any]) -> None:
+        """Beside an earlier model they are not written, but arrive with this run's."""
+        with nullcontext() if self.holds_other_model else self._writing_results():
+            self._results[SOURCES] = to_json(by_task, indent=2, inf_nan_mode="null")
 
     def save_state(self, state: Mapping[str, Any]) -> None:
         with self._writing_results():

@@ -26,7 +26,16 @@ def test_votes_train_with_plain_test_labels(cli, quick):
     assert {"eval_crowd_accuracy", "test_crowd_accuracy"} <= json.loads(Path("run/all_results.json").read_text()).keys()
     for name in ("crowd.csv", "test.csv"):
         assert "accuracy" in json.loads(cli("evaluate", "run", name).out)
+    sources = json.loads(Path("run/sources.json").read_text())["crowd"]
+    assert (sources["ann"]["coverage"], sources["cy"]["coverage"], sources["cy"]["votes"]) == (1, 0.5, 18)
+    cli("report", "run")
+    assert "Sources: crowd" in Path("run/report.html").read_text(encoding="utf-8")
     cli("predict", "run", "test.csv", "--output", "out.csv")
+    again = "train", "crowd.csv", "--output_dir", "run", "--overwrite_output_dir", *quick
+    assert "pending" not in cli(*again, "--votes", "[ann, bob]").err
+    assert list(json.loads(Path("run/sources.json").read_text())["crowd"]) == ["ann", "bob"]
+    cli(*again, "--label", "ann")
+    assert not Path("run/sources.json").exists()
 
 
 def test_flags_and_recipes_take_weights_unlabelled_rows_and_several_trusted_files(cli, quick):

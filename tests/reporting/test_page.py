@@ -16,6 +16,7 @@ from PIL import Image
 from hf_mtl import Task, UserError, report
 from hf_mtl.analysis.audit import Audit
 from hf_mtl.reporting.logs import by_task
+from hf_mtl.storage.model_files import add_results
 
 ODD = ["<i>x<i>", "$\\frac$ $5", "_hidden", "意図\x01"]
 
@@ -131,3 +132,15 @@ def test_a_browser_draws_the_figures(tmp_path):
     subprocess.run(["chromium", *flags, page.as_uri()], check=True, capture_output=True, timeout=120)
     red, _, blue = np.asarray(Image.open(shot).convert("RGB"), dtype=int).transpose(2, 0, 1)
     assert (red - blue > 150).sum() > 10_000  # the second task's orange band of sampling shares
+
+
+def test_sources_are_listed_worst_first_and_their_names_stay_text(tmp_path):
+    sources = {
+        name: {"accuracy": accuracy, "coverage": 0.5, "votes": 1200, "accuracy_by_class": {ODD[0]: accuracy}}
+        for name, accuracy in (("ann", 0.9), ("<script>", 0.125), ("idle", None))
+    }
+    add_results(write_run(tmp_path, ODD), {"sources.json": json.dumps({"t": sources}).encode()}, keep_others=True)
+    page = Page(report(tmp_path).read_text(encoding="utf-8"))
+    texts = [text for text in page.texts if text.strip()]
+    assert texts[texts.index("<script>") :][:7] == ["<script>", "12.5%", "50.0%", "1,200", "12.5%", "ann", "90.0%"]
+    assert not page.tags & {"i", "script"}
