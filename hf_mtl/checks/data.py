@@ -165,6 +165,8 @@ class _Split:
         if self.name == "train" and self.task.spec.categorical and self.task.spec.reads == "rows":
             yield from self._odd_classes()
             yield from self._skew()
+        if self.name == "train" and (self.task.has_votes or self.task.label_format == "probabilities"):
+            yield from self._losing_classes()
 
     def _left_out(self) -> Iterator[Problem]:
         split = f"of the {self.name} data"
@@ -253,6 +255,14 @@ class _Split:
                 f"rare or odd labels become classes of their own: {', '.join(repr(names[i]) for i in odd):.300}. "
                 "If they are slips, correct them or leave them blank.",
                 np.concatenate([rows[label] for label in odd]),
+            )
+
+    def _losing_classes(self) -> Iterator[Problem]:
+        """A slip in an outvoted answer or an unlikely class shows nowhere else."""
+        if names := [name for name, count in self.labels.counts.items() if not count]:
+            yield self._for_task(
+                f"these classes are never a row's best label: {', '.join(map(repr, names)):.300}. If they are slips, "
+                "correct them."
             )
 
     def _skew(self) -> Iterator[Problem]:

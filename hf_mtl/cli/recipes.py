@@ -73,6 +73,7 @@ def add_task_arguments(parser: argparse.ArgumentParser, title: str, names: Itera
     columns = parser.add_argument_group(title)
     for name in names:
         switch: dict[str, Any] = {"nargs": "?", "const": "true"} if name in _SWITCHES else {}
+        switch |= {"action": "append"} if name == "votes" else {}
         columns.add_argument(*_spellings(name), metavar="VALUE", help=_MEANINGS.get(name), **switch)
 
 
@@ -83,9 +84,15 @@ def _spellings(name: str) -> list[str]:
 def given_task_fields(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
     texts = {name: text for name in names if (text := getattr(args, name)) is not None}
     fields = {name: text if name in _VERBATIM else flag_value(name, text) for name, text in texts.items()}
-    if texts.get("votes", "").startswith("["):
-        fields["votes"] = [name.strip().strip("'\"") for name in texts["votes"].strip("[] ").split(",")]
-    return fields
+    return fields | ({"votes": _vote_columns(fields["votes"])} if "votes" in fields else {})
+
+
+def _vote_columns(given: list[str]) -> str | list[str]:
+    """Names in a list are split by hand, since YAML would turn `no` or `01` into something else."""
+    if len(given) == 1 and not given[0].startswith("["):
+        return given[0]
+    lists = (text.strip("[] ").split(",") if text.startswith("[") else [text] for text in given)
+    return [name.strip().strip("'\"") for names in lists for name in names]
 
 
 def given_recipe(args: argparse.Namespace) -> Recipe:

@@ -32,7 +32,7 @@ def test_votes_train_with_plain_test_labels(cli, quick):
     assert "Sources: crowd" in Path("run/report.html").read_text(encoding="utf-8")
     cli("predict", "run", "test.csv", "--output", "out.csv")
     again = "train", "crowd.csv", "--output_dir", "run", "--overwrite_output_dir", *quick
-    assert "pending" not in cli(*again, "--votes", "[ann, bob]").err
+    assert "pending" not in cli(*again, "--votes", "ann", "--votes", "bob").err
     assert list(json.loads(Path("run/sources.json").read_text())["crowd"]) == ["ann", "bob"]
     cli(*again, "--label", "ann")
     assert not Path("run/sources.json").exists()

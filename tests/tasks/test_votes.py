@@ -68,11 +68,12 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_layout_gives_the_same_votes(tmp_path, layout):
+def test_every_layout_gives_the_same_votes(tmp_path, caplog, layout):
     dataset, fields = LAYOUTS[layout]
     trainer, source = source_of(tmp_path, dataset, **fields)
     [task] = trainer.tasks
-    assert task.labels == ["x", "y", "z"]  # z never wins
+    assert task.labels == ["x", "y", "z"]
+    assert "never a row's best label: 'z'" in caplog.text
     assert source.rows.targets("t").tolist() == [0, 1, BLANK, 1]
     assert cast(task, source.votes["t"]) == CAST
     assert source.unlabelled
