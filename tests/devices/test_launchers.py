@@ -40,6 +40,7 @@ def runs(tmp_path_factory, tiny_bert):
     tasks = [{"name": "mood", "text": "text", "label": "mood"}, {"name": "tags", "text": "tokens", "label": "tags"}]
     recipe = {"model_name_or_path": tiny_bert, "tasks": [task | files for task in tasks], "gradient_method": "mgda"}
     recipe |= {"use_cpu": True, "max_steps": 3, "learning_rate": 0.01, "adam_epsilon": 0.01}
+    recipe["head_init"] = "random"  # a linear probe's line search magnifies the rounding of other batches
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
 
     def train(name, batch):
