@@ -10,6 +10,7 @@ from ..checks.scan import InputScan, LabelScan
 from ..data.row_numbers import select_rows
 from ..errors import UserError
 from ..tasks import Task, input_columns, label_cells
+from ..tasks.answers import item_numbers
 
 DEFAULT_SHARE = 0.1
 DEFAULT_MOST_ROWS = 5_000  # more would slow evaluation and hardly sharpen it
@@ -34,31 +35,53 @@ def hold_out(
     """
     remaining = dict(train)
     validation: dict[str, Dataset] = {}
-    tables = {name: (id((files or train)[name]), len(train[name])) for name in train}
-    for table in dict.fromkeys(tables[name] for name in needing):
-        readers = [task for task in tasks if tables[task.name] == table]
-        readers.sort(key=lambda task: (task.name not in needing, not task.primary))
-        labels = [LabelScan(task, train[task.name]) for task in readers]
-        checked = np.zeros(table[1], bool)
+    files = files or train
+    for file in dict.fromkeys(files[name] for name in needing):
+        readers = [task for task in tasks if files[task.name] is file]
+        readers.sort(key=lambda task: (len(train[task.name]), task.name not in needing, not task.primary))
+        labels = {task.name: LabelScan(task, train[task.name]) for task in readers}
+        # Where rows are answers, whole items are drawn, and a task that reads the rows one by one follows.
+        items = {task.name: item_numbers(task, file) for task in readers}
+        drawn = items[readers[0].name]
+        drawing = [task for task in readers if np.array_equal(items[task.name], drawn)]
+        checked = np.zeros(len(file), bool)
         for task in (task for task in readers if trusted and task.name in trusted):
             with suppress(UserError):  # a missing column, which the checks report
-                checked |= np.isin(_keys(task, train[task.name]), _keys(task, (trusted or {})[task.name]))
-        held = _choose(readers, labels, train, checked, share, seed)
-        served = [
-            task.name
-            for task, column in zip(readers, labels, strict=True)
-            if task.name in needing and (column.labelled & held).sum() >= _FEWEST_ROWS
-        ]
-        if served:
-            remaining |= _selected(train, [task.name for task in readers], ~held)
-            validation |= _selected(train, served, held)
+                copies = np.isin(_keys(task, train[task.name]), _keys(task, (trusted or {})[task.name]))
+                checked |= copies[items[task.name]]
+        kept = np.bincount(drawn, checked) > 0
+        rows = _choose(drawing, [labels[task.name] for task in drawing], train, kept, share, seed)[drawn]
+        held = {name: np.bincount(numbers, rows) > 0 for name, numbers in items.items()}
+        if served := {
+            name: mask
+            for name, mask in held.items()
+            if name in needing and (labels[name].labelled & mask).sum() >= _FEWEST_ROWS
+        }:
+            remaining |= _selected(train, {name: ~mask for name, mask in held.items()})
+            validation |= _selected(train, served)
     return remaining, validation
 
 
-def _selected(datasets: Mapping[str, Dataset], names: Sequence[str], rows: np.ndarray) -> dict[str, Dataset]:
+def _selected(datasets: Mapping[str, Dataset], masks: Mapping[str, np.ndarray]) -> dict[str, Dataset]:
     """Tasks that share a dataset go on doing so."""
-    parts = {dataset: select_rows(dataset, np.flatnonzero(rows)) for dataset in {datasets[name] for name in names}}
-    return {name: parts[datasets[name]] for name in names}
+    wanted = {datasets[name]: mask for name, mask in masks.items()}
+    parts = {dataset: select_rows(dataset, np.flatnonzero(mask)) for dataset, mask in wanted.items()}
+    return {name: parts[datasets[name]] for name in masks}
+
+
+def without_held_out(
+    tasks: Sequence[Task], unlabelled: Mapping[str, Dataset], held: Mapping[str, Dataset]
+) -> dict[str, Dataset]:
+    """The unlabelled data, which is often the whole corpus, without the texts that any task holds out."""
+    keys = [_keys(task, held[task.name]) for task in tasks if unlabelled and task.name in held]
+    kept = dict(unlabelled)
+    for task in (task for task in tasks if keys and task.name in unlabelled):
+        copies = np.isin(_keys(task, unlabelled[task.name]), np.concatenate(keys))
+        if copies.all():
+            del kept[task.name]
+        elif copies.any():
+            kept[task.name] = select_rows(unlabelled[task.name], np.flatnonzero(~copies))
+    return kept
 
 
 def _keys(task: Task, dataset: Dataset) -> np.ndarray:

@@ -22,7 +22,7 @@ from ..tasks.votes import tallied
 from ..trainer import MultiTaskTrainer
 from ..training.baselines import warn_of_shortfalls
 from ..training.task_data import declared_tasks
-from .holdout import hold_out
+from .holdout import hold_out, without_held_out
 from .keys import SPLITS
 from .recipe import Recipe
 
@@ -97,7 +97,8 @@ def prepare(recipe: Recipe) -> PreparedRecipe:
         train, held = hold_out(
             prepared.tasks, files["train"], needing, recipe.validation_share, seed, files["trusted"], given
         )
-        prepared.data |= {"train": train, "validation": files["validation"] | held}
+        unlabelled = without_held_out(prepared.tasks, files["unlabeled"], held)
+        prepared.data |= {"train": train, "validation": files["validation"] | held, "unlabeled": unlabelled}
         for name in (name for name in needing if name not in held):
             message = f"Task {name!r} has too few rows to hold some out, so it is not validated. Give it `validation`."
             problems.append(Problem(message, is_error=False))

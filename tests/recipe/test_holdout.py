@@ -103,3 +103,24 @@ def test_a_task_with_votes_loses_the_same_rows_as_the_others_of_its_file(tmp_pat
     held = prepare(Recipe.load(tmp_path / "r.yaml").override(use_cpu=True)).data["validation"]
     assert list(held["a"]["text"]) == list(held["b"]["text"])
     assert (set(held["a"]["label"]), set(held["b"]["label"])) == (set("ab"), set("xyz"))
+
+
+def test_a_task_that_reads_answers_one_by_one_loses_whole_items(tmp_path):
+    lines = [f"row {n},{who},{'ab'[n % 2]},{'xyz'[n % 3]}" for who in "pqr" for n in range(60)]
+    (tmp_path / "a.csv").write_text("\n".join(["text,who,a,b", *lines]))
+    (tmp_path / "r.yaml").write_text("tasks: [{name: a, train: a.csv}, {name: b, train: a.csv, annotator: who}]")
+    prepared = prepare(Recipe.load(tmp_path / "r.yaml").override(use_cpu=True))
+    train, held = prepared.data["train"], prepared.data["validation"]
+    assert list(held["a"]["text"]) == list(held["b"]["text"]) * 3
+    assert (len(held["b"]), len(train["a"]), len(train["b"])) == (6, 162, 54)
+    assert not prepared.problems
+
+
+def test_held_out_texts_leave_the_unlabelled_data(tmp_path):
+    (tmp_path / "a.csv").write_text("\n".join(["text,label", *(f"row {n},{'ab'[n % 2]}" for n in range(60))]))
+    (tmp_path / "all.txt").write_text("\n".join(f"Row {n}" for n in range(100)))
+    (tmp_path / "r.yaml").write_text("tasks: [{name: a, train: a.csv, unlabeled: all.txt}]")
+    prepared = prepare(Recipe.load(tmp_path / "r.yaml").override(use_cpu=True))
+    held, rest = (prepared.data[split]["a"]["text"] for split in ("validation", "unlabeled"))
+    assert (len(held), len(rest), len({text.lower() for text in (*held, *rest)})) == (6, 94, 100)
+    assert not prepared.problems
