@@ -60,9 +60,11 @@ class AuditInputs:
         task = self.task
         if task.annotator:
             return with_columns(self.items, {}, renamed={TALLIED: f"{task.label}_by_{task.annotator}"})
-        if label_column(task, self.file.column_names):
+        if not task.votes:
             return self.file
-        return with_columns(self.file, {str(task.label): self.items.with_format("arrow")[:][str(task.label)]})
+        own = label_column(task, self.file.column_names)  # which was not judged
+        file = with_columns(self.file, {}, renamed={own: f"{own}_in_file"}) if own else self.file
+        return with_columns(file, {str(task.label): self.items.with_format("arrow")[:][own or str(task.label)]})
 
 
 def _with_hard_labels(task: Task, items: Dataset) -> Dataset:

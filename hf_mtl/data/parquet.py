@@ -1,6 +1,7 @@
 """Parquet files to Arrow batches."""
 
 import io
+import json
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -70,6 +71,11 @@ def _foreign_types_as_text(table: pa.Table) -> pa.Table:
         try:
             Features.from_arrow_schema(pa.schema([field])).arrow_schema  # noqa: B018
         except ValueError:
-            texts = [None if cell is None else str(cell) for cell in table[index].to_pylist()]
+            write = _map_as_json if pa.types.is_map(field.type) else str
+            texts = [None if cell is None else write(cell) for cell in table[index].to_pylist()]
             table = table.set_column(index, field.name, pa.array(texts, pa.string()))
     return table
+
+
+def _map_as_json(pairs: list[tuple[object, object]]) -> str:
+    return json.dumps({str(key): value for key, value in pairs}, ensure_ascii=False, default=str)

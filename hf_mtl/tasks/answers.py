@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -37,12 +38,13 @@ def vote_columns(task: Task, dataset: Dataset, *, required: bool = False) -> lis
     exact = set(present)
     found = {name: name if name in exact else find_column(task, name, present) for name in names}
     if required and (missing := [name for name in found if found[name] is None]):
-        raise task.error(f"{unknown('`votes` column', missing[0], present)} Rename the column, or set `votes`.")
+        advice = "Write several as a list: [ann, bob]." if "," in missing[0] else "Rename the column, or set `votes`."
+        raise task.error(f"{unknown('`votes` column', missing[0], present)} {advice}")
     return list(dict.fromkeys(filter(None, found.values())))
 
 
 def answers_in_columns(task: Task, dataset: Dataset, columns: list[str]) -> list[Answer]:
-    """By row. A source that abstains has no answer."""
+    """By row, then by source. A source that abstains has no answer."""
     found = []
     for name in columns:
         column = LabelColumn(dataset, name)
@@ -52,8 +54,8 @@ def answers_in_columns(task: Task, dataset: Dataset, columns: list[str]) -> list
             cells = _fields(column) if pa.types.is_struct(column.type) else _items(task, dataset, column)
         for row, source, cell in cells:
             if not _abstains(task, cell):
-                found.append(Answer(row, label_name(source), _as_text(task, dataset, row, cell)))
-    return sorted(found, key=lambda answer: answer.row)
+                found.append(_answer(task, dataset, row, source, cell))
+    return sorted(found)
 
 
 def _abstains(task: Task, cell: Any) -> bool:
@@ -74,10 +76,12 @@ def _fields(column: LabelColumn) -> Iterator[tuple[int, Any, Any]]:
 
 
 def _items(task: Task, dataset: Dataset, column: LabelColumn) -> Iterator[tuple[int, Any, Any]]:
+    # Beside another separator, a comma is part of a vote.
+    has_marks = any(isinstance(cell, str) and re.search("[;|]", cell) for cell in column.sample.values())
     for row, cell in column.labelled():
         votes = cell
         if isinstance(cell, str):
-            if (votes := _parsed(cell)) is None:
+            if (votes := _parsed(cell, "[;|]" if has_marks else "[,;|]")) is None:
                 problem = f"the votes {cell!r:.80} cannot be read. Write them as JSON, with all texts in quotes."
                 raise answer_error(task, dataset, row, problem)
         elif not isinstance(votes, dict | list):
@@ -88,9 +92,9 @@ def _items(task: Task, dataset: Dataset, column: LabelColumn) -> Iterator[tuple[
             yield row, source, label
 
 
-def _parsed(text: str) -> Any:
+def _parsed(text: str, separators: str) -> Any:
     if not text.lstrip().startswith(("{", "[", "(")):
-        return re.split(r"[,;|]", text)
+        return re.split(separators, text)
     if isinstance(votes := as_list(text) or as_nested(text), dict | list):
         return votes
     if isinstance(votes := as_nested(re.sub(r"(?<=[\[,:]) ?nan(?=[,\]}])", "None", text)), dict | list):
@@ -98,12 +102,14 @@ def _parsed(text: str) -> Any:
     return as_collection(text) if text.lstrip().startswith("(") else None
 
 
-def _as_text(task: Task, dataset: Dataset, row: int, cell: Any) -> str:
-    items = cell if isinstance(cell, list) else [cell]
+def _answer(task: Task, dataset: Dataset, row: int, source: Any, cell: Any) -> Answer:
+    parsed = as_nested(cell) if isinstance(cell, str) and "{" in cell and ":" in cell else cell
+    items = parsed if isinstance(parsed, list) else [parsed]
     if any(isinstance(item, dict | list | tuple | set) for item in items):
         problem = f"the vote {cell!r:.80} is a nested value. Map each source to a label, or to a flat list of them."
         raise answer_error(task, dataset, row, problem)
-    return json.dumps(cell, ensure_ascii=False, default=str) if isinstance(cell, list) else label_name(cell)
+    label = json.dumps(cell, ensure_ascii=False, default=str) if isinstance(cell, list) else label_name(cell)
+    return Answer(row, unicodedata.normalize("NFKC", label_name(source)), label)  # ids may differ in case alone
 
 
 def answers_in_rows(task: Task, dataset: Dataset) -> list[Answer]:
@@ -113,7 +119,7 @@ def answers_in_rows(task: Task, dataset: Dataset) -> list[Answer]:
     for row, cell in LabelColumn(dataset, require_column(task, "label", dataset.column_names)).labelled():
         if annotators[row] is None:
             raise answer_error(task, dataset, row, f"there is a label but no {task.annotator!r}. Fill it in.")
-        found.append(Answer(row, label_name(annotators[row]), _as_text(task, dataset, row, cell)))
+        found.append(_answer(task, dataset, row, annotators[row], cell))
     return found
 
 
@@ -126,15 +132,18 @@ def input_texts(task: Task, dataset: Dataset) -> Iterator[tuple[list[str], ...]]
 
 
 def has_answer_rows(task: Task, dataset: Dataset) -> bool:
-    return bool(task.annotator and find_column(task, task.annotator, dataset.column_names))
+    """Checked rows may keep the training file's columns, and name no annotator."""
+    name = task.annotator and find_column(task, task.annotator, dataset.column_names)
+    return bool(name and LabelColumn(dataset, name).sample)
 
 
 def item_numbers(task: Task, dataset: Dataset) -> np.ndarray:
-    """Each row's item, counted in the order of first appearance. Only rows that are answers share one."""
+    """Each row's item, counted in the order of first appearance. Only answers that have a text share one."""
     if not has_answer_rows(task, dataset):
         return np.arange(len(dataset))
-    items: dict[str, int] = {}
-    keys = (json.dumps(texts, ensure_ascii=False) for texts in input_texts(task, dataset))
+    items: dict[str | int, int] = {}
+    inputs = enumerate(input_texts(task, dataset))
+    keys = (json.dumps(texts, ensure_ascii=False) if any(texts) else row for row, texts in inputs)
     return np.fromiter((items.setdefault(key, len(items)) for key in keys), np.int64, len(dataset))
 
 

@@ -19,7 +19,7 @@ _LIST_ITEM = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++\.?+\d*+|True|False
 _PRINTED_LIST = re.compile(rf"\[\s*+(?:(?:{_LIST_ITEM})[,\s]*+)*+\]")
 _PRINTED_TUPLE_OR_SET = re.compile(r"\(([^,]*+,.*|)\)|\{(.+)\}|set\(\)", re.DOTALL)
 # NumPy 2 prints a scalar as np.int64(1) or np.True_. The last choice steps over quoted text.
-_NUMPY_SCALAR = re.compile(rf"np\.\w++\(({_LIST_ITEM})\)|np\.(True|False)_|({_LIST_ITEM})")
+_NUMPY_SCALAR = re.compile(rf"np\.\w++\(({_LIST_ITEM}|[\d.e+-]++)\)|np\.(True|False)_|({_LIST_ITEM})")
 
 # Quoted text, which stays; a comma that is missing between mappings; and the call around an array.
 _NUMPY_PRINTING = re.compile(rf"({_LIST_ITEM})|(\}}(?=\s*+\{{))|array\(|(?<=\])(?:,\s*+dtype=[\w'<]++)?\)")
@@ -89,6 +89,8 @@ def as_nested(cell: Any) -> Any:
     if isinstance(cell, str) and (text := cell.strip()).startswith(("{", "[")):
         with suppress(ValueError, RecursionError):
             return json.loads(text)
+        if "np." in text:
+            text = _NUMPY_SCALAR.sub(r"\1\2\3", text)
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return ast.literal_eval(_NUMPY_PRINTING.sub(lambda found: found[1] or ("}," if found[2] else ""), text))
     return cell

@@ -24,7 +24,7 @@ def is_list_type(arrow_type: pa.DataType) -> bool:
 
 def python_values(column: pa.ChunkedArray) -> list[Any]:
     """A column's cells, with those that are stored as JSON parsed."""
-    values = column.to_pylist(maps_as_pydicts="lossy") if pa.types.is_map(column.type) else column.to_pylist()
+    values = column.to_pylist()
     return [value and json.loads(value) for value in values] if isinstance(column.type, pa.JsonType) else values
 
 
@@ -38,7 +38,7 @@ class LabelColumn:
         self._rows = dataset.select_columns([name]).with_format("arrow")
         self.type = dataset.data.schema.field(name).type
         items = self.type.value_type if is_list_type(self.type) else self.type
-        self._holds_mappings = isinstance(items, pa.JsonType | pa.StructType | pa.MapType)
+        self._holds_mappings = isinstance(items, pa.JsonType | pa.StructType)
         feature = dataset.features[name]
         self.class_names: list[str] | None = getattr(getattr(feature, "feature", feature), "names", None)
 

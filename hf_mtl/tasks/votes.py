@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -26,9 +27,9 @@ from .answers import (
     vote_columns,
 )
 from .base import BLANK, BadCell, Task
-from .columns import label_column, require_column
+from .columns import label_cells, label_column, require_column
 from .infer.columns import plain_label_column
-from .kinds.multi_label import MultiLabel
+from .kinds.multi_label import MultiLabel, is_one_label
 from .labels import LabelIndex, require_flat
 from .row_weights import row_weights
 
@@ -77,7 +78,27 @@ def tallied(task: Task, dataset: Dataset, *, training: bool = False) -> Dataset:
         label_column(task, dataset.column_names) or str(task.label): _majority(_Ballots(task, dataset, answers)),
         TALLIED: pa.array((json.dumps(votes) if votes else None for votes in by_row), pa.large_string()),
     }
-    return with_columns(dataset, added, dropped)
+    items = with_columns(dataset, added, dropped)
+    if task.votes and label_column(task, dataset.column_names):
+        _warn_of_ignored_labels(task, dataset, items)
+    return items
+
+
+def _warn_of_ignored_labels(task: Task, dataset: Dataset, items: Dataset) -> None:
+    """They may be an expert's, who would not expect to be outvoted."""
+    index = LabelIndex(task)
+
+    def classes(cell: object) -> list[int]:
+        found = [] if cell is None else [index[str(label)] for label in task.spec.cell_labels(task, cell)]
+        return [label for label in (found if task.spec.categorical else sorted(found)) if label != BLANK]
+
+    pairs = enumerate(zip(label_cells(task, dataset), label_cells(task, items), strict=True))
+    if rows := [row for row, (own, majority) in pairs if classes(own) and classes(own) != classes(majority)]:
+        logger.warning(
+            "%s, %s: column %r differs from the votes, and is ignored in training. To learn from it, list it among "
+            "the `votes` columns or, if its labels were checked, give those rows as trusted.",
+            *(source_name(dataset), rows_in(dataset, rows), task.label),
+        )
 
 
 def all_tallied(
@@ -92,24 +113,25 @@ def _by_item(task: Task, dataset: Dataset, *, weighted: bool) -> tuple[Dataset, 
     """Each item's first row, with the mean of its rows' weights, and the answers by item."""
     answers, items = answers_in_rows(task, dataset), item_numbers(task, dataset)
     _Ballots(task, dataset, answers)  # so that a fault is reported on its own row
-    latest: dict[tuple[int, str], Answer] = {}
-    changed = []
+    given: defaultdict[tuple[int, str], list[Answer]] = defaultdict(list)
     for answer in answers:
-        key = int(items[answer.row]), answer.source
-        if latest.get(key, answer).label != answer.label:
-            changed.append(answer.row)
-        latest[key] = answer
-    if changed:
-        logger.warning(
-            "%s, %s: an annotator answers the same input again, and differently. The later answer counts.",
-            *(source_name(dataset), rows_in(dataset, changed)),
-        )
+        given[int(items[answer.row]), answer.source].append(answer)
+    if isinstance(task.spec, MultiLabel) and all(is_one_label(answer.label) for answer in answers):
+        labels = [json.dumps([one.label for one in own], ensure_ascii=False) for own in given.values()]
+    else:
+        labels = [own[-1].label for own in given.values()]
+        if changed := [new.row for own in given.values() for old, new in pairwise(own) if old.label != new.label]:
+            logger.warning(
+                "%s, %s: an annotator answers the same input again, and differently. The later answer counts.%s",
+                *(source_name(dataset), rows_in(dataset, sorted(changed))),
+                " If each row adds a label, set `kind` to multi_label." * (task.spec.name == "classification"),
+            )
     added = {}
     if weighted:
         means = np.bincount(items, row_weights(task, dataset)) / np.bincount(items)
         added[require_column(task, "row_weight", dataset.column_names)] = pa.array(means)
     firsts = with_columns(dataset, added, rows=np.unique(items, return_index=True)[1])
-    return firsts, sorted(answer._replace(row=item) for (item, _), answer in latest.items())
+    return firsts, sorted(Answer(*key, label) for key, label in zip(given, labels, strict=True))
 
 
 class _Ballots:

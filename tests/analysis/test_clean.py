@@ -79,6 +79,12 @@ def test_every_answer_gets_its_items_label(tmp_path):
     assert json.loads(ranked[0]["label_by_who"]) == {"0": "y", "1": "x", "2": "y"}
 
 
+def test_an_audit_of_votes_shows_the_label_that_it_judged(tmp_path):
+    rows = [row | {"a": "xy"[n % 2]} for n, row in enumerate(table(["y", *[None] * 5]))]
+    ranked = run(hf_mtl.audit, tmp_path, rows, Task("t", votes=["a"])).rows.sort("row")
+    assert (list(ranked["label"]), list(ranked["label_in_file"])) == (list("xyxyxy"), ["y", *[None] * 5])
+
+
 def test_what_cannot_be_cleaned_is_refused(tmp_path):
     with pytest.raises(UserError, match="already has a column 'confidence'"):
         run(hf_mtl.clean, tmp_path, [row | {"confidence": 1} for row in table("xy")])

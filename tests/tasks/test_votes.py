@@ -3,6 +3,9 @@ import random
 import tracemalloc
 from collections import Counter
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from datasets import ClassLabel, Dataset
@@ -86,6 +89,35 @@ def test_a_list_names_its_sources_by_position(write):
     assert found == {(row, str("abc".index(name)), label) for row, name, label in CAST}
 
 
+def test_a_parquet_map_and_printed_numpy_values_are_mappings(tmp_path):
+    maps = pa.array([list(votes.items()) for votes in VOTES], pa.map_(pa.string(), pa.string()))
+    pq.write_table(pa.table({"text": TEXTS, "votes": maps}), tmp_path / "a.parquet")
+    printed = [repr({name: np.str_(label) for name, label in votes.items()}) for votes in VOTES]
+    for dataset in (as_dataset(tmp_path / "a.parquet"), table(text=TEXTS, votes=printed)):
+        task, items = read(dataset, votes="votes")
+        assert cast(task, read_votes(task, items, torch.zeros(4))) == CAST
+
+
+def test_a_comma_beside_another_separator_is_part_of_a_vote():
+    _, items = read(table(text=TEXTS[:2], votes=["Arts, Film;Sport;Arts, Film", "Arts, Film"]), votes="votes")
+    assert list(items["label"]) == ["Arts, Film"] * 2
+
+
+def test_neither_the_order_of_keys_nor_their_unicode_form_matters():
+    def votes(*cells):
+        task, items = read(table(text=TEXTS[:2], votes=cells), votes="votes")
+        return read_votes(task, items, torch.zeros(2)).fingerprint()
+
+    assert votes({"é": "x", "b": "y"}, {"é": "y"}) == votes({"b": "y", "é": "x"}, {"e\u0301": "y"})
+
+
+def test_class_counts_are_not_taken_for_votes():
+    counts = table(text=[f"row {n}" for n in range(30)], votes=[{"pos": n % 4, "neg": 3 - n % 4} for n in range(30)])
+    with pytest.raises(UserError, match="add up to 3 in every row"):
+        read(counts, votes="votes")
+    assert read(counts, votes="votes", labels=[0, 1, 2, 3])[0].kind == "classification"
+
+
 def test_indices_follow_the_label_columns_classes():
     dataset = Dataset.from_dict({"text": TEXTS[:2], "label": [0, 0], "votes": [[1, 1, -1], [0, -1, -1]]})
     task, items = read(dataset.cast_column("label", ClassLabel(names=["neg", "pos"])), votes="votes")
@@ -124,10 +156,13 @@ def test_label_sets_are_voted_on_label_by_label(tmp_path):
     assert found.labels.tolist() == [[1, 1], [1, 0], [0, 0], [0, 0], [0, 1]]
 
 
-def test_only_training_prefers_the_votes_to_a_label_column():
+def test_only_training_prefers_the_votes_to_a_label_column(caplog):
+    read(table(text=TEXTS, votes=VOTES, label=["X", None, None, "y"]), votes="votes")
+    assert not caplog.text
     dataset = table(text=TEXTS, votes=VOTES, label=["z"] * 4)
     task, items = read(dataset, votes="votes")
     assert label_cells(task, items) == ["x", "y", None, "y"]
+    assert "rows 0, 1, 2, 3 (counting from 0): column 'label' differs from the votes" in caplog.text
     assert label_cells(task, tallied(task, dataset)) == ["z"] * 4
     assert label_cells(task, tallied(task, dataset.rename_column("label", "labels"))) == ["z"] * 4
     assert label_cells(task, tallied(task, dataset.remove_columns("label"))) == ["x", "y", None, "y"]
@@ -139,6 +174,22 @@ def test_an_annotators_later_answer_counts(caplog):
     assert "row 1 (counting from 0): an annotator answers the same input again" in caplog.text
 
 
+def test_rows_that_each_hold_one_label_add_up_to_an_annotators_set():
+    texts, fields = ["a cat", "a cat", "a dog"], {"annotator": "who", "kind": "multi_label"}
+    assert label_cells(*read(table(text=texts, who="aaa", label="xyx"), **fields)) == [["x", "y"], ["x"]]
+    assert label_cells(*read(table(text=texts, who="aaa", label=["x", "y", "x|y"]), **fields)) == [["y"], ["x", "y"]]
+
+
+def test_answers_without_a_text_stay_apart():
+    rows = table(text=["a cat", None, "a dog", None], who="abab", label="xxyy")
+    assert label_cells(*read(rows, annotator="who")) == list("xxyy")
+
+
+def test_checked_rows_may_leave_the_annotator_blank():
+    task, _ = read(table(text=TEXTS, who="abab", label="xxyy"), annotator="who")
+    assert label_cells(task, tallied(task, table(text=TEXTS, who=[None] * 4, label="yyxx"))) == list("yyxx")
+
+
 @pytest.mark.parametrize(
     ("columns", "fields", "message"),
     [
@@ -147,6 +198,10 @@ def test_an_annotators_later_answer_counts(caplog):
         ({"votes": [{}] * 4}, {"votes": "votes"}, "no training row has a vote"),
         ({"votes": ['{"a": "x"}', '{"a": y}', "", ""]}, {"votes": "votes"}, "row 1 .* cannot be read"),
         ({"votes": [{"a": {"label": "x"}}] * 4}, {"votes": "votes"}, "row 0 .* nested"),
+        ({"a": ['{"x": 0.7, "y": 0.3}'] * 4}, {"votes": ["a"]}, "row 0 .* nested"),
+        ({"a": list("xyxy"), "b": list("xyxy")}, {"votes": "a,b"}, "as a list"),
+        ({"a": ["x|y", "x"] * 2}, {"votes": "a", "kind": "multi_label"}, "one source's labels"),
+        ({"tokens": TEXTS, "a": [["O", "B-x"]] * 4}, {"votes": "a"}, "one source's tags"),
         ({"votes": [{"a": 0.5}, {"a": 1.5}] * 2}, {"votes": "votes"}, "kind is regression"),
         ({"votes": [{"a": ["O", "B-x"]}] * 3 + [{"b": ["O"]}]}, {"votes": "votes"}, "row 3 .* 'b', there are 2 words"),
         ({"who": ["a", "", "a", "a"], "label": list("xyxy")}, {"annotator": "who"}, "row 1 .* no 'who'"),

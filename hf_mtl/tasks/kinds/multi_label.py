@@ -33,6 +33,11 @@ def listed_labels(cell: Any) -> list[Any]:
     return [item for item in items if not is_blank(item)]
 
 
+def is_one_label(cell: Any) -> bool:
+    """Whether the cell holds a label on its own, and no list."""
+    return as_collection(cell) is None and len(listed_labels(cell)) == 1
+
+
 def _bits(items: list[Any]) -> list[bool] | None:
     """The items as a multi-hot vector, or None if they are not one."""
     bits = [_BITS.get(item if isinstance(item, int | float) else label_key(item)) for item in items]
