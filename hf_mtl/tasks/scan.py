@@ -35,12 +35,20 @@ class LabelColumn:
         self.name = name
         self._dataset = dataset
         self.is_whole = not is_selection(dataset)
-        self._rows = dataset.select_columns([name]).with_format("arrow")
         self.type = dataset.data.schema.field(name).type
         items = self.type.value_type if is_list_type(self.type) else self.type
         self._holds_mappings = isinstance(items, pa.JsonType | pa.StructType)
-        feature = dataset.features[name]
+        feature = dataset.info.features[name]  # `features` is a copy of them all
         self.class_names: list[str] | None = getattr(getattr(feature, "feature", feature), "names", None)
+
+    @cached_property
+    def _gathered(self) -> Dataset:
+        return self._dataset.select_columns([self.name]).with_format("arrow")
+
+    def _slice(self, start: int, stop: int | None) -> pa.ChunkedArray:
+        if self._dataset._indices is None:  # `select_columns` copies every column's description, of maybe thousands
+            return self._dataset.data.column(self.name)[start:stop]
+        return self._gathered[start:stop].column(0)
 
     def sibling(self, name: str) -> LabelColumn:
         """Another column of the same dataset."""
@@ -48,7 +56,7 @@ class LabelColumn:
 
     def cells(self, start: int = 0, stop: int | None = None) -> list[Any]:
         """These rows' cells, with `ClassLabel` indices as names and blanks as None."""
-        column = self._rows[start:stop].column(0)
+        column = self._slice(start, stop)
         if pa.types.is_string(self.type) or pa.types.is_integer(self.type):  # labels repeat, so read each once
             encoded = column.combine_chunks().dictionary_encode(null_encoding="encode")
             distinct = [self._cell(value) for value in encoded.dictionary.to_pylist()]
@@ -63,12 +71,12 @@ class LabelColumn:
         return self.class_names[value] if value >= 0 else None
 
     def batches(self) -> Iterator[pa.ChunkedArray]:
-        for start in range(0, len(self._rows), BATCH_ROWS):
-            yield self._rows[start : start + BATCH_ROWS].column(0)
+        for start in range(0, len(self._dataset), BATCH_ROWS):
+            yield self._slice(start, start + BATCH_ROWS)
 
     def labelled(self) -> Iterator[tuple[int, Any]]:
         """Each row that is not blank, with its cell."""
-        for start in range(0, len(self._rows), 10 * SAMPLE_ROWS):
+        for start in range(0, len(self._dataset), 10 * SAMPLE_ROWS):
             cells = self.cells(start, start + 10 * SAMPLE_ROWS)
             yield from ((row, cell) for row, cell in enumerate(cells, start) if cell is not None)
 

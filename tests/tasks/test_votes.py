@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from datasets import ClassLabel, Dataset
+from datasets import ClassLabel, Dataset, Features
 
 from hf_mtl import MultiTaskModel, MultiTaskTrainer, Task
 from hf_mtl.data.reading import as_dataset
@@ -224,6 +224,21 @@ def test_memory_follows_the_votes_and_not_the_sources():
     tracemalloc.stop()
     assert (len(votes.names), len(votes.units)) == (3001, 6000)
     assert peak + items.data.nbytes < 3000 * 3001
+
+
+def test_the_table_is_not_copied_for_each_sources_column(monkeypatch):
+    def copies(sources):
+        names, made = [f"w{n}" for n in range(sources)], []
+        dataset = table(text=TEXTS, **dict.fromkeys(names, "xyxy"))
+        with monkeypatch.context() as patch:
+            copy = Features.copy
+            patch.setattr(Features, "copy", lambda self: made.append(1) or copy(self))
+            select = Dataset.select_columns
+            patch.setattr(Dataset, "select_columns", lambda *given: made.append(1) or select(*given))
+            read(dataset, votes=names)
+        return len(made)
+
+    assert copies(30) == copies(3)
 
 
 def test_a_run_resumes_only_with_the_same_votes_and_its_model_needs_none(tmp_path):
