@@ -16,13 +16,15 @@ from datasets import Dataset
 from transformers import PrinterCallback, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import IntervalStrategy, SaveStrategy
 
+from ..batching.rows import starts
 from ..config import MultiTaskConfig
 from ..data.reading import as_dataset
 from ..data.row_numbers import select_rows, source_name
 from ..data.writing import check_output, write_table
 from ..errors import UserError
-from ..noise import Labels, NoiseContext, NoiseMethod, StageData, StageName
-from ..noise.suspicion import LabelIssues, judge_classes, judge_label_sets, judge_numbers
+from ..noise import Labels, ModelOutputs, NoiseContext, NoiseMethod, StageData, StageName
+from ..noise.interval import noise_rate_interval
+from ..noise.suspicion import JUDGED_KINDS, LabelIssues, judge
 from ..recipe import DEFAULT_MODEL
 from ..step.model_outputs import model_outputs
 from ..step.noisy_tasks import NoisyTask, without_trusted_rows
@@ -35,13 +37,6 @@ from .audit_inputs import AuditInputs
 from .review import review_order
 
 ADDED_COLUMNS = ("row", "suggested_label", "suspicion")
-_JUDGES = {
-    "classification": judge_classes,
-    "token_classification": judge_classes,
-    "multi_label": judge_label_sets,
-    "regression": judge_numbers,
-}
-JUDGED_KINDS = tuple(_JUDGES)
 _LISTED_CONFUSIONS = 20
 
 
@@ -56,6 +51,7 @@ class Audit:
     trusted_rows: int
     evidence: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # on target texts, in the input's order
     review_order: Sequence[int] = ()  # item numbers, most worth checking first, and none that is trusted
+    noise_rate_interval: tuple[float, float] | None = None  # if training rows were checked
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -64,6 +60,7 @@ class Audit:
             "rows": len(self.rows),
             "trusted_rows": self.trusted_rows,
             "noise_rate": self.noise_rate,
+            "noise_rate_interval": self.noise_rate_interval,
             "confusions": self.confusions,
         }
 
@@ -112,11 +109,12 @@ def audit(
         raise UserError(f"{source_name(file)} already has a column {taken[0]!r}, which the audit adds. Rename it.")
     inputs = AuditInputs.read(file, model, task, trusted)
     task, items = inputs.task, len(inputs.items)
-    if task.spec.name not in (kinds := (*_JUDGES, *audit_texts.KINDS)):
+    if task.spec.name not in (kinds := (*JUDGED_KINDS, *audit_texts.KINDS)):
         raise task.error(f"labels of kind {task.spec.name!r} cannot be audited, only {', '.join(kinds)}.")
     objective, noisy = train_on(inputs, args, processing_class)
     if task.spec.name not in audit_texts.KINDS:
-        return _report(inputs, noisy.labels, judged(objective, noisy))
+        outputs = model_outputs(objective, noisy, features=True)
+        return _report(inputs, noisy.labels, outputs)
     found = audit_texts.evidence(objective, noisy, items)
     worst = np.nan_to_num(audit_texts.suspicion(found), nan=-1)
     rows = _ranked(inputs, worst, [None] * items)
@@ -139,10 +137,6 @@ def train_on(
             trusted_dataset=inputs.trusted,
         )
         return _train_uncorrected(trainer)
-
-
-def judged(objective: TaskObjective, noisy: NoisyTask) -> LabelIssues:
-    return _JUDGES[noisy.task.spec.name](model_outputs(objective, noisy, features=True), noisy.labels)
 
 
 def _audit_config(args: TrainingArguments | None, folder: str) -> MultiTaskConfig:
@@ -187,8 +181,8 @@ def _train_uncorrected(trainer: MultiTaskTrainer) -> tuple[TaskObjective, NoisyT
     return kept.objective, noisy
 
 
-def _report(inputs: AuditInputs, labels: Labels, issues: LabelIssues) -> Audit:
-    task, dataset = inputs.task, inputs.items
+def _report(inputs: AuditInputs, labels: Labels, outputs: ModelOutputs) -> Audit:
+    task, dataset, issues = inputs.task, inputs.items, judge(outputs, labels)
     labelled = task.spec.unit_weights(task, labels.noisy) > 0
     owners = torch.from_numpy(labels.unit_rows[: len(labelled)])[labelled]
     worst = torch.full((len(dataset),), -1.0).scatter_reduce(0, owners, issues.suspicion[labelled].clamp(0, 1), "amax")
@@ -202,8 +196,12 @@ def _report(inputs: AuditInputs, labels: Labels, issues: LabelIssues) -> Audit:
         if round(count)
     ]
     rate = issues.wrong[labelled].mean().clamp(0, 1).item()
-    rows, order = _ranked(inputs, worst.numpy(), suggested), review_order(inputs, worst.numpy())
-    return Audit(task, rows, rate, confusions, len(labels.trusted_rows), review_order=order)
+    features = outputs.features
+    assert features is not None
+    first_units = starts(labels.unit_counts[: len(dataset)])
+    order = review_order(inputs, worst.numpy(), lambda items: features[first_units[items], 1])
+    rows, interval = _ranked(inputs, worst.numpy(), suggested), noise_rate_interval(labels, rate)
+    return Audit(task, rows, rate, confusions, len(labels.trusted_rows), {}, order, interval)
 
 
 def _ranked(inputs: AuditInputs, worst: np.ndarray, suggested: Sequence[Any]) -> Dataset:

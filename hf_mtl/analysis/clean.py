@@ -18,13 +18,14 @@ from ..data.row_numbers import source_name
 from ..data.writing import check_output, write_table
 from ..errors import UserError
 from ..noise import Labels
-from ..noise.suspicion import LabelIssues
+from ..noise.suspicion import JUDGED_KINDS, LabelIssues, judge
 from ..recipe import DEFAULT_MODEL
+from ..step.model_outputs import model_outputs
 from ..tasks import BLANK, Task, input_columns, label_cells, label_column
 from ..tasks.cells import is_blank, number
 from ..tasks.labels import LabelIndex
 from ..tasks.scan import LabelColumn
-from .audit import JUDGED_KINDS, judged, train_on
+from .audit import train_on
 from .audit_inputs import AuditInputs
 from .label_style import LabelStyle
 
@@ -66,7 +67,8 @@ def clean(
     if (kind := inputs.task.spec.name) not in JUDGED_KINDS:
         raise inputs.task.error(f"labels of kind {kind!r} cannot be cleaned, only {', '.join(JUDGED_KINDS)}.")
     objective, noisy = train_on(inputs, args, processing_class)
-    return _cleaned(inputs, list(best_labels(inputs, noisy.labels, judged(objective, noisy))))
+    issues = judge(model_outputs(objective, noisy, features=True), noisy.labels)
+    return _cleaned(inputs, list(best_labels(inputs, noisy.labels, issues)))
 
 
 def best_labels(inputs: AuditInputs, labels: Labels, issues: LabelIssues) -> Iterator[tuple[list[Any], float | None]]:

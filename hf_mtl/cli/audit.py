@@ -77,8 +77,14 @@ def describe(found: Audit) -> str:
     if found.noise_rate is None:
         return "Suspicion is a rank from 0 to 1. For this kind of task there is no noise rate, and no suggestion."
     lines = [f"Estimated noise rate: {found.noise_rate:.1%} of the {'tags' if found.task.spec.per_word else 'rows'}."]
-    if not found.trusted_rows:
-        lines.append("Without trusted rows, mistakes that are made consistently go uncounted.")
+    if found.noise_rate_interval:
+        lines.append(
+            "If the trusted rows are a random sample, its 95% interval is {:.1%} to {:.1%}.".format(
+                *found.noise_rate_interval
+            )
+        )
+    else:
+        lines.append("Mistakes that are made consistently go uncounted. For an interval, check some rows at random.")
     if found.confusions:
         lines.append("Commonest confusions (given -> suggested):")
     for pair in found.confusions[:_SHOWN_CONFUSIONS]:

@@ -1,11 +1,10 @@
 """Learning from labels that are partly wrong, with the help of a few trusted rows."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from ..options import choose
 from .auto import Auto
-from .base import Labels, ModelOutputs, NoiseContext, NoiseMethod, StageData, StageName
+from .base import Labels, ModelOutputs, NoiseContext, NoiseMethod, NoNoiseMethod, StageData, StageName
 from .correction import Correction
 from .finish import Finish, trusted_finish
 from .gradient_based import Masking, Projection
@@ -25,14 +24,6 @@ __all__ = [
     "noise_method",
     "trusted_finish",
 ]
-
-
-@dataclass
-class NoNoiseMethod(NoiseMethod):
-    """Trusted rows only replace the labels of the training rows that they repeat, and serve the finish."""
-
-    name = "none"
-    finishes = True
 
 
 NOISE_METHODS: dict[str, type[NoiseMethod]] = {

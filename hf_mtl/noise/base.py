@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..tasks.votes import Votes
+
 # In the order in which they run. After a warm-up, `main` starts from the initial weights again.
 StageName = Literal["warm_up", "calibration", "main", "self_training", "finish"]
 
@@ -23,12 +25,37 @@ class Labels:
     trusted_rows: np.ndarray  # likewise
     repeats: np.ndarray  # [training units] the place in `trusted` of the same unit of an equal row, or -1
     classes: int | None  # None unless each unit has one class
+    kind: str = "classification"
+    soft: Tensor | None = None  # [all units, classes] if labels are distributions; `noisy` and `trusted` are the modes
+    votes: Votes | None = None  # of which `noisy` is the majority
+    unlabelled_rows: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # those to learn from
 
     def checked(self) -> Tensor:
         """The training targets, with the trusted label winning wherever a row has both."""
         targets = self.noisy.clone()
         targets[self.repeated] = self.trusted[self.repeats[self.repeats >= 0]]
         return targets
+
+    def targets(self) -> Tensor:
+        """Like `checked`, but soft where the labels are."""
+        if self.soft is None:
+            return self.checked()
+        own = torch.arange(len(self.noisy))
+        return self.soft[torch.where(self.repeated, len(own) + torch.from_numpy(self.repeats), own)]
+
+    def overturned(self) -> tuple[np.ndarray, np.ndarray]:
+        """The labelled training units that were checked, and whether each got another target."""
+        labelled = self.noisy >= 0 if self.classes else ~self.noisy[:, 0].isnan()
+        units = (self.repeated & labelled).nonzero()[:, 0]
+        given, checked = self.noisy[units], self.checked()[units]
+        if self.kind == "multi_label":
+            given, checked = given.round(), checked.round()
+        return units.numpy(), (given != checked if self.classes else ~given.isclose(checked).all(1)).numpy()
+
+    @property
+    def unlabelled(self) -> Tensor:
+        """Which training units belong to the unlabelled rows."""
+        return torch.from_numpy(np.isin(self.unit_rows[: len(self.noisy)], self.unlabelled_rows))
 
     @property
     def repeated(self) -> Tensor:
@@ -50,7 +77,7 @@ class StageData:
     """What a noisy task trains on in one stage."""
 
     rows: np.ndarray  # one pass of its stream; a row may occur several times
-    targets: Tensor | None = None  # of the training units, perhaps soft; by default `Labels.checked`
+    targets: Tensor | None = None  # of the training units, perhaps soft; by default `Labels.targets`
     batch_size: int | None = None  # over all ranks and micro-batches; by default the task's own
 
 
@@ -79,6 +106,7 @@ class NoiseMethod:
     finishes = False  # what `trusted_finish: auto` means for it
     longest_finish: ClassVar[float | None] = None  # limits an automatic one, as a share of the schedule
     needs_classes = False
+    needs_trusted_rows = True
 
     def suited_to(self, labels: Labels) -> NoiseMethod:
         """The method that runs for a task with these labels."""
@@ -106,6 +134,15 @@ class NoiseMethod:
         if not labels.classes or (labels.repeats < 0).all():
             return 1.0
         return representativeness(context.predict().logits.log_softmax(1), labels)
+
+
+@dataclass
+class NoNoiseMethod(NoiseMethod):
+    """Trusted rows only replace the labels of the training rows that they repeat, and serve the finish."""
+
+    name = "none"
+    finishes = True
+    needs_trusted_rows = False
 
 
 def representativeness(log_probabilities: Tensor, labels: Labels) -> float:

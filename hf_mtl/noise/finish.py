@@ -25,7 +25,7 @@ class Finish:
         """The trusted rows, under the method's own beliefs about the training rows if it left any as `targets`."""
         labels, rows = context.labels, context.labels.trusted_rows
         targets = context.memory.get("targets")
-        if targets is not None:
+        if labels.classes and targets is not None:
             rows = trusted_and_stand_ins(labels, targets)
         elif labels.classes and not np.isin(labels.noisy[labels.noisy >= 0], labels.trusted).all():
             probabilities = context.predict().logits[: len(labels.noisy)].softmax(1)

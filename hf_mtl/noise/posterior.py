@@ -10,14 +10,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .base import Labels, ModelOutputs, representativeness
+from ..tasks import BLANK
+from .base import Labels, representativeness
+from .features import CHUNK, left_out_ridge
 
-_CHUNK = 4096
 _CALIBRATION_UNITS = 3000  # ample for two weights and a bias
 _FEATURE_SCALE = 6.0
 _FLEXIBILITIES = (0.0, 0.25, 0.5, 1.0)  # prior widths of the trusted units' say over the model's
 _NEGLIGIBLE_CURVATURE = 1e-3
 _SUSPECTS_BELOW = 0.5  # representativeness; a random draw has about 1
+
+type _Inputs = tuple[Tensor, Tensor, Tensor, Tensor]  # of `_Logistic.logits`
 
 
 def soft(targets: Tensor, classes: int) -> Tensor:
@@ -27,28 +30,19 @@ def soft(targets: Tensor, classes: int) -> Tensor:
     )
 
 
+def modes(distributions: Tensor) -> Tensor:
+    """Each unit's likeliest class. A row of zeros becomes a blank."""
+    return torch.where(distributions.sum(1) > 0, distributions.argmax(1), BLANK)
+
+
+def given_probabilities(labels: Labels) -> Tensor:
+    """The training units' given labels as distributions."""
+    assert labels.classes is not None
+    return soft(labels.noisy, labels.classes) if labels.soft is None else labels.soft[: len(labels.noisy)]
+
+
 def normalised(weights: Tensor) -> Tensor:
     return functional.normalize(weights, p=1, dim=1, eps=1e-30)
-
-
-def unit_features(outputs: ModelOutputs) -> Tensor:
-    """One centred vector of length 1 for each unit."""
-    assert outputs.features is not None
-    centred = functional.normalize(outputs.features - outputs.features.mean(0), dim=2)
-    return centred.flatten(1).div_(math.sqrt(centred.shape[1]))
-
-
-def left_out_ridge(features: Tensor, targets: Tensor, fitted: Tensor) -> Tensor:
-    """Ridge predictions for all units, about the mean target. A `fitted` unit's comes from the others alone."""
-    centred = torch.zeros(len(features), targets.shape[1])
-    centred[fitted] = targets - targets.mean(0)
-    gram = torch.eye(features.shape[1]) + sum(features[chunk].T @ features[chunk] for chunk in fitted.split(_CHUNK))
-    inverse = torch.linalg.inv(gram)
-    predictions = features @ (inverse @ (features.T @ centred))
-    for chunk in fitted.split(_CHUNK):
-        leverage = (features[chunk] @ inverse * features[chunk]).sum(1, keepdim=True)
-        predictions[chunk] = (predictions[chunk] - leverage * centred[chunk]) / (1 - leverage)
-    return predictions
 
 
 def noisy_log_probabilities(logits: Tensor, features: Tensor, noisy: Tensor) -> Tensor:
@@ -62,7 +56,7 @@ def noisy_log_probabilities(logits: Tensor, features: Tensor, noisy: Tensor) -> 
     def blend(units: Tensor | slice) -> Tensor:
         return mix[0] * logits[units] + mix[1] * probe[units] + bias
 
-    _minimise([mix, bias], lambda: functional.cross_entropy(blend(sample), noisy[sample], reduction="sum"))
+    minimise([mix, bias], lambda: functional.cross_entropy(blend(sample), noisy[sample], reduction="sum"))
     return blend(slice(None)).log_softmax(1)
 
 
@@ -73,14 +67,16 @@ def true_probabilities(log_noisy: Tensor, features: Tensor, labels: Labels) -> T
     how the text does. Each sort has its own fit, and they count by their numbers.
     """
     units, classes = len(labels.noisy), log_noisy.shape[1]
-    given = soft(labels.noisy, classes)
+    given = given_probabilities(labels)
     paired = (labels.repeated & (labels.noisy >= 0)).nonzero()[:, 0]
     known = (labels.trusted >= 0).nonzero()[:, 0]
     share = len(set(labels.repeats[paired.numpy()].tolist())) / len(known)
     found = torch.zeros(units, classes)
     if share > 0:
-        examples = torch.cat([paired, _unsuspected(log_noisy, labels, paired)])
-        found += share * _fit(log_noisy[:units], features[:units], given, examples, labels.checked()[examples])
+        is_sample = representativeness(log_noisy, labels) >= _SUSPECTS_BELOW
+        examples = paired if is_sample else torch.cat([paired, _unsuspected(log_noisy, labels, paired)])
+        truth = labels.checked()[examples]
+        found += share * _fit(log_noisy[:units], features[:units], given, examples, truth, is_sample=is_sample)
     if share < 1:
         unlabelled = torch.zeros(()).expand_as(log_noisy)
         true = _fit(log_noisy, features, unlabelled, units + known, labels.trusted[known])[:units]
@@ -89,19 +85,18 @@ def true_probabilities(log_noisy: Tensor, features: Tensor, labels: Labels) -> T
 
 
 def _unsuspected(log_noisy: Tensor, labels: Labels, paired: Tensor) -> Tensor:
-    """Units to presume right, if the checked ones were picked as suspects.
+    """Units to presume right, where the checked ones were picked as suspects.
 
     Suspects often all carry the same few labels, and would teach a fit to doubt the others too. So each label gets
     the examples that a random draw would have given it, from the more plausible half of its units.
     """
     found = [paired[:0]]
-    if representativeness(log_noisy, labels) < _SUSPECTS_BELOW:
-        sizes, checked = (soft(given, log_noisy.shape[1]).sum(0) for given in (labels.noisy, labels.noisy[paired]))
-        for label, due in enumerate((len(paired) * sizes / sizes.sum() - checked).ceil().int().tolist()):
-            units = ((labels.noisy == label) & ~labels.repeated).nonzero()[:, 0]
-            plausible = units[log_noisy[units, label].argsort(descending=True, stable=True)][: (len(units) + 1) // 2]
-            if due > 0 and len(plausible):
-                found.append(plausible[:: math.ceil(len(plausible) / due)])
+    sizes, checked = (soft(given, log_noisy.shape[1]).sum(0) for given in (labels.noisy, labels.noisy[paired]))
+    for label, due in enumerate((len(paired) * sizes / sizes.sum() - checked).ceil().int().tolist()):
+        units = ((labels.noisy == label) & ~labels.repeated).nonzero()[:, 0]
+        plausible = units[log_noisy[units, label].argsort(descending=True, stable=True)][: (len(units) + 1) // 2]
+        if due > 0 and len(plausible):
+            found.append(plausible[:: math.ceil(len(plausible) / due)])
     return torch.cat(found)
 
 
@@ -116,38 +111,52 @@ def _fewest_moves(noisy: Tensor, true: Tensor, given: Tensor) -> Tensor:
     return stays * given + (1 - stays) * normalised((true - noisy).clamp(min=0) + 1e-9)
 
 
-def _fit(log_noisy: Tensor, features: Tensor, given: Tensor, units: Tensor, truth: Tensor) -> Tensor:
-    """Logistic corrections of several flexibilities, fitted on `units` and averaged by their evidence."""
+def _fit(
+    log_noisy: Tensor, features: Tensor, given: Tensor, units: Tensor, truth: Tensor, *, is_sample: bool = False
+) -> Tensor:
+    """Logistic corrections of several flexibilities, fitted on `units` and averaged by their evidence.
+
+    Only a sample of the training units can show how far their labels are to be doubted in general.
+    """
     classes = log_noisy.shape[1]
 
-    def inputs(chunk: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        design = torch.cat([_FEATURE_SCALE * features[chunk], torch.ones(len(chunk), 1), given[chunk]], 1)
-        return log_noisy[chunk], design, given[chunk]
+    sizes = log_noisy.exp().sum(0) + 1
+    log_shares = (classes * sizes / sizes.sum()).log()
 
-    fits = [_Logistic(flexibility, classes, inputs(units), truth) for flexibility in _FLEXIBILITIES]
+    def inputs(chunk: Tensor) -> _Inputs:
+        design = torch.cat([_FEATURE_SCALE * features[chunk], torch.ones(len(chunk), 1), given[chunk]], 1)
+        return log_noisy[chunk], design, given[chunk], log_shares
+
+    fits = [_Logistic(flexibility, inputs(units), truth, is_sample) for flexibility in _FLEXIBILITIES]
     weights = torch.tensor([fit.evidence for fit in fits]).softmax(0)
-    chunks = (inputs(chunk) for chunk in torch.arange(len(log_noisy)).split(_CHUNK))
+    chunks = (inputs(chunk) for chunk in torch.arange(len(log_noisy)).split(CHUNK))
     return torch.cat(
         [torch.stack([fit.logits(*chunk).softmax(1) for fit in fits], 2) @ weights for chunk in chunks],
     )
 
 
 class _Logistic:
-    """The noisy model's answer, sharpened, plus a linear correction and a bonus for the given label."""
+    """The noisy model's answer, sharpened, plus a linear correction and a bonus for the given label.
 
-    def __init__(self, flexibility: float, classes: int, inputs: tuple[Tensor, Tensor, Tensor], truth: Tensor) -> None:
-        design = inputs[1]
-        self._flexibility = flexibility
-        self._parameters = [torch.zeros(design.shape[1], classes), torch.zeros(()), torch.zeros(())]
-        loss = _minimise(
+    Both may depend on how common a label is, since noise swells some classes at the cost of the others.
+    """
+
+    def __init__(self, flexibility: float, inputs: _Inputs, truth: Tensor, is_sample: bool) -> None:
+        design, classes = inputs[1], inputs[0].shape[1]
+        self._flexibility, self._is_sample = flexibility, is_sample
+        self._parameters = [torch.zeros(design.shape[1], classes), torch.zeros(2), torch.zeros(3)]
+        loss = minimise(
             self._parameters, lambda: functional.cross_entropy(self.logits(*inputs), truth, reduction="sum")
         )
         self.evidence = -loss - self._occam(design, self.logits(*inputs).softmax(1))
 
-    def logits(self, log_noisy: Tensor, design: Tensor, given: Tensor) -> Tensor:
-        weights, sharpness, trust = self._parameters
-        bonus = math.log(given.shape[1]) + functional.softplus(6 * trust)
-        return (sharpness / 2).exp() * log_noisy + self._flexibility * (design @ weights) + bonus * given
+    def logits(self, log_noisy: Tensor, design: Tensor, given: Tensor, log_shares: Tensor) -> Tensor:
+        weights, (sharpness, trust), general = self._parameters
+        doubt, rarity, own_rarity = general * self._is_sample
+        # Trust can grow fast, so that a few checked rows suffice to leave clean labels alone.
+        bonus = math.log(given.shape[1]) + functional.softplus(6 * trust) - 2 * doubt - own_rarity * log_shares
+        answer = (sharpness / 2).exp() * log_noisy - rarity * log_shares
+        return answer + self._flexibility * (design @ weights) + bonus * given
 
     def _occam(self, design: Tensor, probabilities: Tensor) -> float:
         """The price of flexibility in Laplace's approximation, class by class."""
@@ -162,7 +171,7 @@ class _Logistic:
 
 
 @torch.enable_grad()
-def _minimise(parameters: Sequence[Tensor], loss: Callable[[], Tensor]) -> float:
+def minimise(parameters: Sequence[Tensor], loss: Callable[[], Tensor]) -> float:
     """Move the parameters to the minimum of `loss` under a standard normal prior, and return it."""
     optimiser = torch.optim.LBFGS(
         [parameter.requires_grad_() for parameter in parameters],

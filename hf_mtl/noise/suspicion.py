@@ -2,22 +2,15 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .base import Labels, ModelOutputs
-from .posterior import (
-    left_out_ridge,
-    noisy_log_probabilities,
-    normalised,
-    soft,
-    true_probabilities,
-    unit_features,
-    with_trusted,
-)
+from .features import unit_features
+from .numeric import expected_targets, true_label_sets, true_scores
+from .posterior import noisy_log_probabilities, normalised, soft, true_probabilities, with_trusted
+from .sources import aggregated
 
-_MEDIAN_DEVIATIONS = 0.6745  # a normal variable's median absolute deviation
 _SURE = 0.7  # a model that has seen a wrong label is seldom as sure there as on its average row
 
 
@@ -38,7 +31,7 @@ def judge_classes(outputs: ModelOutputs, labels: Labels) -> LabelIssues:
     scores = (outputs.logits + log_noisy)[:units] / 2
     beliefs, suggested = _unaided(scores, given), scores.softmax(1)
     if len(labels.trusted_rows):
-        informed = with_trusted(true_probabilities(log_noisy, features, labels), labels)
+        informed = with_trusted(true_probabilities(log_noisy, features, aggregated(labels)), labels)
         beliefs, suggested = (with_trusted((unaided + informed) / 2, labels) for unaided in (beliefs, suggested))
         wrong = 1 - (informed * given).sum(1)
     else:
@@ -72,38 +65,35 @@ def confidently_other(probabilities: Tensor, given: Tensor) -> Tensor:
 
 def judge_label_sets(outputs: ModelOutputs, labels: Labels) -> LabelIssues:
     """A row is as suspect as the label, present or absent, that the model disputes most."""
-    expected = _expected(outputs.logits.sigmoid(), outputs, labels).clamp(1e-6, 1 - 1e-6)
-    present, absent = labels.noisy == 1, labels.noisy == 0
+    present, absent = labels.noisy > 0.5, labels.noisy <= 0.5
+    if labels.repeated.any():
+        expected = torch.where(labels.repeated[:, None], labels.checked(), true_label_sets(outputs, labels))
+        wrong = 1 - torch.where(present, expected, 1 - expected).prod(1)
+        return LabelIssues(wrong, expected.logit(1e-6), wrong)
+    expected = expected_targets(outputs.logits.sigmoid(), outputs, labels).clamp(1e-6, 1 - 1e-6)
     high, low = ((expected * mask).sum(0) / mask.sum(0).clamp(min=1) for mask in (present, absent))
     # A label counts as wrong if the row looks like the average row of the opposite sort.
     margin = (high - low) / 5
-    wrong = (present & (expected < low + margin)) | (absent & (expected > (high - margin).clamp(min=0.5)))
-    suspicion = (expected - labels.noisy).abs().amax(1)
-    return LabelIssues(suspicion, expected.logit(), torch.maximum(wrong.any(1).float(), _overruled(labels)))
+    unlike = (present & (expected < low + margin)) | (absent & (expected > (high - margin).clamp(min=0.5)))
+    return LabelIssues((expected - labels.noisy).abs().amax(1), expected.logit(), unlike.any(1).float())
 
 
 def judge_numbers(outputs: ModelOutputs, labels: Labels) -> LabelIssues:
-    """Suspicion reaches a half three robust standard deviations from the expected value."""
-    expected = _expected(outputs.logits, outputs, labels)
-    distances = (expected - labels.noisy)[:, 0].abs()
-    unchecked = distances if labels.repeated.all() else distances[~labels.repeated]
-    limit = 3 * unchecked.nanmedian().nan_to_num().clamp(min=1e-12) / _MEDIAN_DEVIATIONS
-    suspicion = torch.maximum(1 - 1 / (1 + (distances / limit).square()), _overruled(labels))
-    return LabelIssues(suspicion, expected, (suspicion > 0.5).float())
+    expected, wrong = true_scores(outputs, labels)
+    checked, overturned = labels.overturned()
+    wrong[checked] = torch.from_numpy(overturned).float()
+    expected = torch.where(expected.isnan(), outputs.logits[: len(expected)], expected)
+    return LabelIssues(wrong, torch.where(labels.repeated[:, None], labels.checked(), expected), wrong)
 
 
-def _expected(predicted: Tensor, outputs: ModelOutputs, labels: Labels) -> Tensor:
-    """The training units' targets by the model and a left-out ridge, moved towards what the trusted units show."""
-    features, units = unit_features(outputs), len(labels.noisy)
-    labelled = (~labels.noisy[:, 0].isnan()).nonzero()[:, 0]
-    given = labels.noisy[labelled]
-    expected = (predicted + given.mean(0) + left_out_ridge(features, given, labelled)) / 2
-    if len(known := (~labels.trusted[:, 0].isnan()).nonzero()[:, 0]):
-        residuals = labels.trusted[known] - expected[units + known]
-        expected += left_out_ridge(features, residuals, units + known)
-    return torch.where(labels.repeated[:, None], labels.checked(), expected[:units])
+_JUDGES = {
+    "classification": judge_classes,
+    "token_classification": judge_classes,
+    "multi_label": judge_label_sets,
+    "regression": judge_numbers,
+}
+JUDGED_KINDS = tuple(_JUDGES)
 
 
-def _overruled(labels: Labels) -> Tensor:
-    """1 where a trusted row gives the unit another target."""
-    return torch.from_numpy(~np.isclose(labels.checked(), labels.noisy, equal_nan=True).all(1)).float()
+def judge(outputs: ModelOutputs, labels: Labels) -> LabelIssues:
+    return _JUDGES[labels.kind](outputs, labels)

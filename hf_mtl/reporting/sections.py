@@ -177,6 +177,8 @@ def audit_sections(name: str, summary: Saved, suspects: Mapping[str, Sequence[An
     counts = f"{summary['rows']:,} rows, {summary['trusted_rows']:,} trusted rows"
     rate = summary["noise_rate"]
     estimate = "This kind of task has no noise rate" if rate is None else f"About {rate:.1%} of the labels are wrong"
+    if interval := summary.get("noise_rate_interval"):
+        estimate += " ({:.1%} to {:.1%}, if the trusted rows are a random sample)".format(*interval)
     blocks: list[str | Table] = [f"{counts}. {estimate}."]
     if confusions := summary["confusions"]:
         rows = [

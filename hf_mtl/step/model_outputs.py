@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..batching.rows import RowSource
+from ..batching.rows import RowSource, positions, starts
 from ..gradients.process_group import ProcessGroup
 from ..gradients.shards import reshard
 from ..modeling.features import logits_and_features
 from ..modeling.model import MultiTaskModel
 from ..modeling.scoring import row_logits
 from ..noise import ModelOutputs
+from ..noise.features import on_disk
 from ..tasks import Task
 from .noisy_tasks import NoisyTask
 from .objective import Objective
@@ -59,15 +60,18 @@ def _with_features(model: MultiTaskModel, process_group: ProcessGroup, noisy: No
     task = noisy.task
     order = np.argsort(-noisy.rows.token_counts(), kind="stable")
     batches = np.split(order, range(_BATCH_ROWS, len(order), _BATCH_ROWS))
-    found = []
+    counts = noisy.labels.unit_counts
+    first_units, found = starts(counts), None
     model.eval()
     with model.packing(prune=False) if model.can_pack else nullcontext():
         for turn in range(0, len(batches), process_group.size):
+            # A rank that is a batch short repeats one: FSDP needs equally many passes on all ranks.
             rows = noisy.rows.take(batches[(turn + process_group.rank) % len(batches)])
-            outputs = logits_and_features(model, rows, task)  # even if spare: FSDP needs equally many on all ranks
-            if turn + process_group.rank < len(batches):
-                found.append((np.repeat(rows.index, rows.unit_counts(task.spec.per_word)), *outputs))
+            for index, logits, features in process_group.gather((rows.index, *logits_and_features(model, rows, task))):
+                total = int(counts.sum())
+                found = found or (torch.zeros(total, *logits.shape[1:]), on_disk(total, *features.shape[1:]))
+                units = np.repeat(first_units[index], counts[index]) + positions(counts[index])
+                found[0][units], found[1][units] = logits.float(), features
     reshard(model)
-    unit_rows, logits, states = zip(*(batch for shard in process_group.gather(found) for batch in shard), strict=True)
-    in_order = np.argsort(np.concatenate(unit_rows), kind="stable")
-    return ModelOutputs(torch.cat(logits)[in_order], torch.cat(states)[in_order])
+    assert found is not None
+    return ModelOutputs(*found)

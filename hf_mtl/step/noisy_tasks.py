@@ -1,4 +1,4 @@
-"""Pair each noisy task with its trusted rows and its noise method."""
+"""Pair each task that has trusted rows, votes or unlabelled rows with its noise method."""
 
 import logging
 import math
@@ -14,7 +14,9 @@ from ..batching.rows import Rows, RowSource, starts
 from ..batching.sources import DataSource
 from ..config import MultiTaskConfig
 from ..errors import UserError
-from ..noise import Finish, Labels, NoiseMethod, noise_method, trusted_finish
+from ..noise import Auto, Finish, Labels, NoiseMethod, noise_method, trusted_finish
+from ..noise.auto import FinishOnly
+from ..noise.posterior import modes, soft
 from ..options import is_one_of
 from ..tasks import Task
 
@@ -30,6 +32,11 @@ class NoisyTask:
     method: NoiseMethod
     finish: Finish | None = None
     finish_is_automatic: bool = False
+
+    @property
+    def has_noisy_validation(self) -> bool:
+        """Trusted rows and votes say that the labels are noisy. Unlabelled rows do not."""
+        return not self.task.clean_validation and bool(len(self.labels.trusted_rows) or self.labels.votes)
 
     def finish_steps(self, schedule: int) -> int:
         steps = self.finish.steps(self.labels) if self.finish else 0
@@ -48,61 +55,83 @@ def noisy_tasks(
     found = []
     for number, source in enumerate(sources):
         for task in source.tasks:
-            if task.name not in trusted:
-                if not is_one_of(task.noise_method, "auto", "none"):
-                    raise task.error("its noise_method needs trusted rows. Give it some, or leave the method out.")
-                continue
+            if task.name not in trusted and not is_one_of(task.noise_method, "auto", "none"):
+                raise task.error("its noise_method needs trusted rows. Give it some, or leave the method out.")
             method = noise_method(args.noise_method if task.noise_method is None else task.noise_method)
-            labels = _labels(task, source, DataSource(trusted[task.name], [task]))
-            method = method.suited_to(labels)
-            if method.needs_classes and not labels.classes:
-                raise task.error(f"{method.name!r} needs one class for each label. Use 'auto' or 'masking'.")
-            task_finish = (Finish() if method.finishes else None) if automatic else finish
-            rows = ConcatenatedRows(source.rows, trusted[task.name])
-            found.append(NoisyTask(task, number, rows, labels, method, task_finish, automatic))
+            if task.name in trusted:
+                labels = _labels(task, source, DataSource(trusted[task.name], [task]))
+                method = method.suited_to(labels)
+                if method.needs_classes and not labels.classes:
+                    raise task.error(f"{method.name!r} needs one class for each label. Use 'auto' or 'masking'.")
+                task_finish = _automatic_finish(method, args) if automatic else finish
+                rows = ConcatenatedRows(source.rows, trusted[task.name])
+                found.append(NoisyTask(task, number, rows, labels, method, task_finish, automatic))
+            elif task.name in source.votes or source.unlabelled:
+                # The run's method may be meant for another task, which has trusted rows.
+                found.append(without_trusted_rows(source, Auto() if method.needs_trusted_rows else method, number))
     return found
 
 
-def without_trusted_rows(source: DataSource, method: NoiseMethod) -> NoisyTask:
-    """A run's only task, for a method that needs no trusted rows."""
-    [task], rows = source.tasks, source.labelled_rows
-    targets, counts = _read(task, source)
-    labels = Labels(targets, targets[:0], counts, rows, rows[:0], np.full(len(targets), -1), _classes(task, targets))
-    return NoisyTask(task, 0, source.rows, labels, method)
+def _automatic_finish(method: NoiseMethod, args: MultiTaskConfig) -> Finish | None:
+    if not isinstance(method, FinishOnly):
+        return Finish() if method.finishes else None
+    # Rows may be long, so the batch is no larger than those that are known to fit.
+    fitting = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+    return Finish(method.epochs, min(method.batch_size, fitting))
 
 
-def _classes(task: Task, targets: Tensor) -> int | None:
-    return len(task.labels) if task.labels and task.spec.categorical and not targets.is_floating_point() else None
+def without_trusted_rows(source: DataSource, method: NoiseMethod, number: int = 0) -> NoisyTask:
+    """The source's only task, for a method that needs no trusted rows."""
+    [task] = source.tasks
+    return NoisyTask(task, number, source.rows, _labels(task, source, None), method)
 
 
-def _labels(task: Task, training: DataSource, trusted: DataSource) -> Labels:
-    known: dict[bytes, np.ndarray] = {}
-    trusted_targets, trusted_counts = _read(task, trusted)
-    labelled = task.spec.unit_weights(task, trusted_targets).numpy() > 0
-    if not labelled.any():
-        raise task.error("no trusted row has a label. Fill in their label column.")
-    keys = (key for rows in trusted.scan() for key in _row_keys(rows))
-    for key, first, count in zip(keys, starts(trusted_counts), trusted_counts, strict=True):
-        units = np.arange(first, first + count)
-        if labelled[units].any():
-            known[key] = np.where(labelled[units], units, -1)
+def _labels(task: Task, training: DataSource, trusted: DataSource | None) -> Labels:
     targets, counts = _read(task, training)
-    repeats = np.full(len(targets), -1)
-    keys = (key for rows in training.scan() for key in _row_keys(rows))
-    for key, first, count in zip(keys, starts(counts), counts, strict=True):
-        if key in known:
-            repeats[first : first + count] = known[key]
-    if (repeats >= 0).all():
-        logger.warning("%s: every training row is among the trusted rows. Keep only those you checked.", task.name)
+    repeats, trusted_rows = np.full(len(targets), -1), training.labelled_rows[:0]
+    trusted_targets, trusted_counts = _read(task, trusted) if trusted else (targets[:0], counts[:0])
+    if trusted:
+        known = _trusted_units(task, trusted, trusted_targets, trusted_counts)
+        keys = (key for rows in training.scan() for key in _row_keys(rows))
+        for key, first, count in zip(keys, starts(counts), counts, strict=True):
+            if key in known:
+                repeats[first : first + count] = known[key]
+        if (repeats >= 0).all():
+            logger.warning("%s: every training row is among the trusted rows. Keep only those you checked.", task.name)
+        trusted_rows = len(counts) + trusted.labelled_rows
+    classes, distributions = len(task.labels) if task.labels and task.spec.categorical else None, None
+    if classes and (targets.is_floating_point() or trusted_targets.is_floating_point()):
+        distributions = torch.cat(
+            [t if t.is_floating_point() else soft(t, classes) for t in (targets, trusted_targets)]
+        )
+        targets, trusted_targets = modes(distributions).split([len(targets), len(trusted_targets)])
+    with_label = np.repeat(np.arange(len(counts)), counts)[task.spec.unit_weights(task, targets).numpy() > 0]
     return Labels(
         noisy=targets,
         trusted=trusted_targets,
         unit_counts=np.concatenate([counts, trusted_counts]),
         training_rows=training.labelled_rows,
-        trusted_rows=len(counts) + trusted.labelled_rows,
+        trusted_rows=trusted_rows,
         repeats=repeats,
-        classes=_classes(task, targets),
+        classes=classes,
+        kind=task.spec.name,
+        soft=distributions,
+        votes=training.votes.get(task.name),
+        unlabelled_rows=np.setdiff1d(np.flatnonzero(counts * training.unlabelled), with_label),
     )
+
+
+def _trusted_units(task: Task, trusted: DataSource, targets: Tensor, counts: np.ndarray) -> dict[bytes, np.ndarray]:
+    """For each trusted row with a label, the numbers of its units, with -1 for a blank one."""
+    labelled = task.spec.unit_weights(task, targets).numpy() > 0
+    if not labelled.any():
+        raise task.error("no trusted row has a label. Fill in their label column.")
+    known, keys = {}, (key for rows in trusted.scan() for key in _row_keys(rows))
+    for key, first, count in zip(keys, starts(counts), counts, strict=True):
+        units = np.arange(first, first + count)
+        if labelled[units].any():
+            known[key] = np.where(labelled[units], units, -1)
+    return known
 
 
 def _read(task: Task, source: DataSource) -> tuple[Tensor, np.ndarray]:

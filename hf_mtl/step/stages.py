@@ -16,7 +16,7 @@ from ..batching.streams import TaskStream
 from ..gradients.shards import full_tensor, sharded_like
 from ..noise import Finish, Masking, NoiseContext, Projection, StageData, StageName
 from ..noise.posterior import soft
-from ..tasks.agreement import agreement
+from ..noise.sources import source_report
 from .model_outputs import model_outputs
 from .noisy_tasks import NoisyTask
 from .objective import Objective
@@ -63,7 +63,6 @@ class StageScheduler:
         self.stage: Stage | None = None
         self._noisy_tasks = noisy_tasks
         self._loader = loader
-        self._voted = [source for source in loader.sources if source.votes]
         self._process_group = objective.process_group
         self._parameters = objective.engine.parameters
         self._contexts = {
@@ -135,8 +134,10 @@ class StageScheduler:
         """Give the loader the task's rows and targets for this stage."""
         assert self.stage is not None and isinstance(self._loader, MultiTaskLoader)
         labels = noisy.labels
-        targets = labels.checked() if data.targets is None else data.targets
-        trusted = soft(labels.trusted, targets.shape[1]) if targets.ndim > labels.trusted.ndim else labels.trusted
+        targets = labels.targets() if data.targets is None else data.targets
+        trusted = labels.trusted
+        if targets.ndim > trusted.ndim:
+            trusted = soft(trusted, targets.shape[1]) if labels.soft is None else labels.soft[len(targets) :]
         rows = RelabelledRows(noisy.rows, noisy.task, labels.unit_counts, torch.cat([targets, trusted]))
         shuffle = self._loader.shuffle or len(self.stages) > 1
         stream = TaskStream(data.rows, (self._loader.seed, noisy.source), shuffle=shuffle)
@@ -159,11 +160,11 @@ class StageScheduler:
         self._weights = []
 
     def sources(self) -> dict[str, dict[str, dict[str, Any]]]:
-        """By task and source of votes, how often it agrees with the majority."""
+        """By task and source of votes, how reliable it is by what the run has come to believe."""
         return {
-            task.name: agreement(task, votes, torch.cat([rows.targets[task.name] for rows in source.scan()]))
-            for source in self._voted
-            for task, votes in zip(source.tasks, source.votes.values(), strict=True)
+            name: source_report(noisy.labels, context.memory.get("targets"), noisy.task.output_names)
+            for noisy, (name, context) in zip(self._noisy_tasks, self._contexts.items(), strict=True)
+            if noisy.labels.votes
         }
 
     def state_dict(self) -> dict[str, Any]:

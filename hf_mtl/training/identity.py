@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -10,10 +10,13 @@ from torch import nn
 from ..batching.loader import BatchLayout
 from ..batching.sources import DataSource
 from ..config import CHOICES, MultiTaskConfig
+from ..noise import Masking
+from ..options import is_one_of
 from ..step.noisy_tasks import NoisyTask
 from ..step.stages import plan_stages
 
 _BATCH = "the global batch"
+_NOISE_METHOD = "the noise method of task {!r}"
 # A checkpoint would overrule a change of these, or the card would give one value for a run that had two.
 _SETTINGS = (
     *("seed", "data_seed", "train_sampling_strategy", "label_smoothing_factor", "max_grad_norm", "neftune_noise_alpha"),
@@ -72,13 +75,30 @@ def run_identity(
     found["optim"] = args.optim.removesuffix("_fused")  # the same update, on whatever device has the kernel
     for noisy in noisy_tasks:
         found[f"the trusted rows of task {noisy.task.name!r}"] = noisy.rows.fingerprint()[-12:]
-        found[f"the noise method of task {noisy.task.name!r}"] = described(noisy.method)
+        found[_NOISE_METHOD.format(noisy.task.name)] = described(noisy.method)
     if len(plan_stages(noisy_tasks, 1000)) > 1:  # the stages' bounds follow from the schedule's length
         found |= {name: getattr(args, name) for name in ("max_steps", "num_train_epochs")}
     for adapter in getattr(getattr(model, "backbone", model), "peft_config", {}).values():
         found |= {f"the adapter's {name}": getattr(adapter, name, None) for name in _ADAPTER_SETTINGS}
     found["the number of trainable parameters"] = sum(p.numel() for p in model.parameters() if p.requires_grad)
     return RunIdentity(found, layout, hints)
+
+
+def as_checkpointed(
+    args: MultiTaskConfig, noisy_tasks: Sequence[NoisyTask], saved: Mapping[str, Any]
+) -> list[NoisyTask]:
+    """Up to 0.2.0, `auto` meant masking for labels that are not classes. Such a run goes on as it began."""
+
+    def was_masking(noisy: NoisyTask) -> bool:
+        is_auto = is_one_of(noisy.task.noise_method or args.noise_method, "auto")
+        return is_auto and saved.get(_NOISE_METHOD.format(noisy.task.name)) == described(Masking())
+
+    return [
+        replace(noisy, method=Masking(), finish=None if noisy.finish_is_automatic else noisy.finish)
+        if was_masking(noisy)
+        else noisy
+        for noisy in noisy_tasks
+    ]
 
 
 def described(choice: Any) -> Any:

@@ -36,7 +36,7 @@ class TrainingRun:
         self.total_steps = self.stages[-1].steps.stop
         self.main_steps = next((len(stage.steps) for stage in self.stages if stage.name == "main"), self.total_steps)
         self.learning_rates = StageLearningRates(args.get_warmup_steps(schedule_steps) / max(schedule_steps, 1))
-        self._validation_is_noisy = not all(noisy.task.clean_validation for noisy in setup.noisy_tasks)
+        self._validation_is_noisy = any(noisy.has_noisy_validation for noisy in setup.noisy_tasks)
 
     @property
     def keeps_last_model(self) -> bool:
@@ -44,10 +44,10 @@ class TrainingRun:
         return len(self.stages) > 1 and self._validation_is_noisy
 
     def distrust_validation(self, callbacks: CallbackHandler) -> None:
-        """Keep validation from ending or undoing the stages in which the trusted rows do their work."""
+        """Keep validation from ending or undoing the stages in which the labels are corrected."""
         stops_too_soon = self._validation_is_noisy or self.stages[0].name != "main"
         if stops_too_soon and callbacks.pop_callback(EarlyStoppingCallback) is not None:
-            logger.warning("Early stopping is off: it would end the run before the trusted rows have done their work.")
+            logger.warning("Early stopping is off: it would end the run before its later stages have done their work.")
         if self.keeps_last_model and self._args.load_best_model_at_end:
             logger.warning(
                 "The last model is kept, not the best on validation, whose labels count as noisy. If they are right, "

@@ -26,8 +26,10 @@ from ..step.noisy_tasks import NoisyTask, noisy_tasks
 from ..step.objective import Objective
 from ..step.resolving import Methods, resolve_methods
 from ..step.task_objective import TaskObjective
+from ..storage.checkpoint_folders import IDENTITY
+from ..storage.formats import read_json
 from ..tasks import Task
-from .identity import RunIdentity, described, run_identity
+from .identity import RunIdentity, as_checkpointed, described, run_identity
 from .trusted_data import TrustedData, with_standard_errors
 
 logger = logging.getLogger("hf_mtl")
@@ -93,6 +95,8 @@ class Setup(ABC):
 
     def resuming(self, checkpoint: Path) -> RunIdentity:
         """Take what is left open from the checkpoint. Returns what must then agree with it."""
+        self._follow_arguments()
+        self.noisy_tasks = as_checkpointed(self.args, self.noisy_tasks, read_json(checkpoint / IDENTITY))
         return self.identity()
 
     def start_heads(self, checkpoint: Path | None) -> None:  # noqa: B027

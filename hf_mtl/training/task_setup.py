@@ -121,7 +121,7 @@ class TaskSetup(Setup):
     def _run_facts(self, train: Mapping[str, Dataset], validation: Mapping[str, Dataset]) -> defaults.RunFacts:
         primary = [task for task in self.tasks if task.primary]
         trusted = task_data.by_task("trusted_dataset", self.trainer.trusted_dataset, self.tasks)
-        is_noisy = any(task.name in trusted and not task.clean_validation for task in self.tasks)
+        is_noisy = any((task.name in trusted or task.has_votes) and not task.clean_validation for task in self.tasks)
         rows = {id(train[task.name]): len(train[task.name]) for task in primary if task.weight and task.name in train}
         return defaults.RunFacts(
             rows=list(rows.values()),
@@ -199,7 +199,7 @@ class TaskSetup(Setup):
                 if pooling != task.pooling and model.head(task.name).is_new(task):
                     task.pooling = pooling
                     model.reset_head(task)
-        return self.identity()
+        return super().resuming(checkpoint)
 
     def start_heads(self, checkpoint: Path | None) -> None:
         trainer, model = self.trainer, self.trainer.model

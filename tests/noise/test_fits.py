@@ -9,7 +9,8 @@ from hf_mtl.noise import Auto, Finish, Labels, ModelOutputs, NoiseContext
 from hf_mtl.noise.auto import evenly_drawn
 from hf_mtl.noise.base import representativeness
 from hf_mtl.noise.correction import corrected, posterior
-from hf_mtl.noise.posterior import left_out_ridge, soft
+from hf_mtl.noise.features import left_out_ridge
+from hf_mtl.noise.posterior import soft
 
 
 def simulated(repeated, new, classes=3, rows=600):

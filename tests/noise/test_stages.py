@@ -1,11 +1,12 @@
 """What a run with trusted rows does before and after the user's schedule."""
 
+import numpy as np
 import pytest
 import torch
 from transformers import EarlyStoppingCallback, TrainerCallback
 
 from hf_mtl import Task
-from hf_mtl.noise.auto import Auto
+from hf_mtl.noise import Auto, Masking
 from tests import toys
 
 MOOD = Task("mood", text="text", label="mood")
@@ -127,9 +128,43 @@ def test_classes_with_no_or_one_row_stay_finite(tmp_path, method):
 
 
 @pytest.mark.parametrize("name", ["size", "animals"])
-def test_auto_masks_where_units_have_no_class(tmp_path, name):
-    runs = [run(tmp_path / m, [Task(name, text="text", label=name)], noise_method=m) for m in ("auto", "masking")]
-    assert torch.equal(*(steps.weights[-1] for _, steps in runs))
+def test_auto_corrects_numbers_after_a_warm_up(tmp_path, name):
+    _, steps = run(tmp_path, [Task(name, text="text", label=name)], trusted=toys.sentences().take(9), max_steps=4)
+    assert steps.stages == ["warm_up"] * 2 + ["main"] * 4 + ["finish"]
+    assert steps.weights[-1].isfinite().all()
+
+
+def test_auto_gives_texts_a_short_finish_in_batches_that_fit(tmp_path):
+    tasks, model = [Task("reply", "causal_lm", text="text", label="other")], toys.backbone("llama")
+    _, steps = run(tmp_path, tasks, model=model, per_device_train_batch_size=3)
+    assert steps.stages == ["main"] * 3 + ["finish"] * 4
+    assert {len(batches["reply"].rows) for batches in steps.batches} == {3}
+
+
+def test_a_checkpoint_in_which_auto_meant_masking_resumes_with_masking(tmp_path, monkeypatch):
+    tasks, given = [Task("size", text="text", label="size")], {"trusted_dataset": toys.sentences(6, seed=50)}
+    with monkeypatch.context() as earlier:
+        earlier.setattr(Auto, "suited_to", lambda self, labels: Masking())
+        _, whole = run(tmp_path / "whole", tasks, save_strategy="steps", save_steps=2)
+    resumed = toys.trainer(tmp_path / "resumed", tasks, given=given)
+    resumed.train(resume_from_checkpoint=str(tmp_path / "whole" / "checkpoint-2"))
+    assert torch.equal(toys.weights(resumed.model), whole.weights[-1])
+
+
+@pytest.mark.parametrize("trusted", [None, toys.sentences(6, seed=50)], ids=["alone", "with trusted rows"])
+@pytest.mark.parametrize("name", ["mood", "tags", "size", "animals"])
+def test_unlabelled_rows_get_the_teachers_answers_and_resume_exactly(tmp_path, name, trusted):
+    tasks = [Task(name, text="tokens" if name == "tags" else "text", label=name)]
+    given = {"unlabeled_dataset": toys.sentences(48, seed=7).select_columns(tasks[0].text), "trusted_dataset": trusted}
+    trainer, steps = run(tmp_path / "whole", tasks, given=given, save_strategy="steps", save_steps=2)
+    read = [batches[name].rows for batches in steps.batches]
+    unlabelled = [rows for rows in read if np.isin(rows.index, range(48, 96)).any()]
+    assert trainer.run.keeps_last_model == bool(trusted)
+    assert unlabelled and not np.isin(read[0].index, range(48, 96)).any()
+    assert all((trainer.tasks[0].spec.unit_weights(trainer.tasks[0], r.targets[name]) > 0).all() for r in unlabelled)
+    resumed = toys.trainer(tmp_path / "resumed", tasks, given=given)
+    resumed.train(resume_from_checkpoint=str(tmp_path / "whole" / "checkpoint-4"))
+    assert torch.equal(toys.weights(resumed.model), steps.weights[-1])
 
 
 def test_auto_resumes_exactly_within_its_later_stages(tmp_path):
