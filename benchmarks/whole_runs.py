@@ -1,4 +1,4 @@
-"""The features that train to the end, on the tiny encoder: `correction`, `auto`, `audit` and `group`."""
+"""Grouping tasks by `pace` against an exhaustive search, on the tiny encoder."""
 
 import tempfile
 from collections.abc import Iterator
@@ -9,48 +9,25 @@ from pathlib import Path
 from hf_mtl.analysis.group import group
 
 from . import grouping, measuring, tables
-from .noise_runs import STEPS, Runs
 from .settings import Settings
 from .timing import Timing, take_turns
 from .turns import own_time
 
-_NOISY_SET, _TRUSTED_ROWS, _LEARNING_RATE, _GROUPED_TASKS = "trec_rules", 100, 5e-4, 4
+_TASKS, _STEPS = 4, 101
 
 
-def _timed(settings: Settings, job: str) -> Timing:
+def _timed(settings: Settings, method: str) -> Timing:
     with tempfile.TemporaryDirectory() as folder:
-        runs = Runs(Path(folder), _NOISY_SET, 0, _LEARNING_RATE, settings.tiny_encoder, 5 if settings.smoke else STEPS)
-        rows, trusted = runs.rows, runs.trusted(_TRUSTED_ROWS)
-        recipe = grouping.write_data(Path(folder), _GROUPED_TASKS)
-        recipe = replace(recipe, model_name_or_path=settings.tiny_encoder).override(max_steps=runs.steps // 3 + 1)
-        call = {
-            "a plain training": partial(runs.train, rows),
-            "`correction`": partial(runs.train, rows, trusted, noise_method="correction"),
-            "`auto`": partial(runs.train, rows, trusted),
-            "`audit`": partial(runs.audit, 0),
-            "cleanlab's five folds": runs.cross_validated,
-            "`group` by `pace`": partial(group, recipe, budget=2, method="pace"),
-            "exhaustive search": partial(group, recipe, budget=2, method="full"),
-        }[job]
+        recipe = replace(grouping.write_data(Path(folder), _TASKS), model_name_or_path=settings.tiny_encoder)
         start = own_time()
-        call()
+        group(recipe.override(max_steps=2 if settings.smoke else _STEPS), budget=2, method=method)
         return Timing([own_time() - start], measuring.peak_bytes())
 
 
 def section(settings: Settings) -> Iterator[str]:
-    rows = []
-    for peer, targets in (
-        ("a plain training", {"`correction`": None, "`auto`": 1 / 2.5}),
-        ("cleanlab's five folds", {"`audit`": 4}),
-        ("exhaustive search", {"`group` by `pace`": 1}),
-    ):
-        timings = take_turns({job: partial(_timed, settings, job) for job in (*targets, peer)}, settings.rounds)
-        for job, target in targets.items():
-            ours, theirs = both = timings[job], timings[peer]
-            figures = [*(f"{own.mean:.1f}" for own in both), tables.ratio(ours.speed_against(theirs), target)]
-            rows.append([job, peer, *figures, *(tables.mebibytes(own.peak_bytes) for own in both)])
-    yield (
-        f"{settings.tiny_encoder}. `{_NOISY_SET}` with {_TRUSTED_ROWS} trusted rows, and {_GROUPED_TASKS} tasks to "
-        "group, the winners' training included. The peers train with hf_mtl too. These jobs run one after the other."
-    )
-    yield tables.markdown(["hf_mtl", "peer", "s", "peer's s", "speed", "peak MiB", "peer's peak MiB"], rows)
+    timings = take_turns({method: partial(_timed, settings, method) for method in ("pace", "full")}, settings.rounds)
+    ours, theirs = both = timings["pace"], timings["full"]
+    figures = [*(f"{own.mean:.1f}" for own in both), tables.ratio(ours.speed_against(theirs), 1)]
+    yield f"{settings.tiny_encoder}, {_TASKS} tasks, with the winners' training. The jobs run one after the other."
+    row = ["`group` by `pace`", "exhaustive search", *figures, *(tables.mebibytes(own.peak_bytes) for own in both)]
+    yield tables.markdown(["hf_mtl", "peer", "s", "peer's s", "speed", "peak MiB", "peer's peak MiB"], [row])

@@ -129,7 +129,11 @@ def test_named_modules_and_files_exist(page):
     for name in set(re.findall(r"(?<![\w./])hf_mtl(?!\.json|\.lock)(?:\.\w+)+", text)):
         pkgutil.resolve_name(name)
     paths = re.findall(r"(?<![\w./])(?:hf_mtl|tests|benchmarks|recipes|docs)/[\w./-]*[\w/]", text)
-    paths += [f"{name.replace('.', '/')}.py" for name in re.findall(r"-m (benchmarks\.\w+)", text)]
+    paths += [
+        f"benchmarks/{name}.py"
+        for name in re.findall(r"-m benchmarks\.(\w+)", text)
+        if not (ROOT / "benchmarks" / name / "__main__.py").exists()
+    ]
     for name, file in re.findall(r"\[`(?:\w+\.)*(\w+)(?<!\.py)`\]\(([^)]+\.py)\)", text):
         assert re.search(rf"^ *(class |def )?{name}\b", read(Path(page).parent / file), re.M), f"{name} in {file}"
     assert not [path for path in paths if not (ROOT / path).exists()]

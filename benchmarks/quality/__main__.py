@@ -1,22 +1,17 @@
 """How good a model the default run gives, beside the frozen encoder, a tuned stock `Trainer` and SetFit.
 
 Results are kept in HF_MTL_RESULTS (by default runs/quality), so the command can be stopped and continued. Delete the
-files `ours-*` there after changing hf_mtl.
+files `ours-*` there after changing hf_mtl. A task may end in a size, as in trec:300 or trec:8-shot.
 """
 
-import argparse
-import logging
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import datasets
 import numpy as np
-import torch
-import transformers
 
 from . import peers
-from .cases import CASES, MODELS, Case, Shuffled
+from .cases import CASES, Case, Shuffled
+from .command import print_table
 from .ours import ours
 from .results import remembered, tuned_stock
 
@@ -118,32 +113,8 @@ class Comparison:
             yield [one, *(self._ours(one, auxiliary=auxiliary)["test"] for auxiliary in helpers)]
 
 
-def _cell(value: Any) -> str:
-    if isinstance(value, Case):
-        return f"{value.name}, {value.size}"
-    return f"{value:.1f}" if isinstance(value, float) else value
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.quality", description=__doc__)
-    parser.add_argument("table", choices=[name for name in vars(Comparison) if not name.startswith("_")])
-    parser.add_argument("tasks", nargs="*", metavar="TASK[:SIZE]", help=f"of {', '.join(CASES)}")
-    parser.add_argument("--model", choices=MODELS, default="tiny")
-    parser.add_argument("--seeds", type=int, default=3)
-    options = parser.parse_args(argv)
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    datasets.disable_progress_bars()
-    transformers.logging.disable_progress_bar()
-    rows = getattr(Comparison(options.model, options.seeds, options.tasks), options.table)()
-    header, shown = next(rows), []
-    print(f"| {' | '.join(header)} |\n|---|{'--:|' * (len(header) - 1)}")
-    for row in rows:
-        shown.append(row)
-        print(f"| {' | '.join(map(_cell, row))} |", flush=True)
-    means = [float(np.mean(column)) if isinstance(column[0], float) else "" for column in zip(*shown, strict=True)]
-    print(f"| **mean** | {' | '.join(map(_cell, means[1:]))} |")
+def main() -> None:
+    print_table(Comparison, __doc__, CASES)
 
 
 if __name__ == "__main__":

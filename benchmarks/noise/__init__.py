@@ -1,0 +1,1 @@
+"""Learning from noisy labels, beside what a user could do instead."""
