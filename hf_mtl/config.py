@@ -69,6 +69,8 @@ class MultiTaskConfig(TrainingArguments):
     model_init_kwargs: dict[str, Any] | None = _option(None, "Passed to from_pretrained when the model is a name.")
     bottleneck: int | None = _option(None, "Let all heads read the backbone through this many shared directions.")
     overwrite_output_dir: bool = _option(False, "Replace a run that output_dir already holds.")
+    static_shapes: bool = _option(True, "On CUDA, round batches up to a few shapes, for fused kernels and graphs.")
+    cuda_graphs: bool = _option(True, "On CUDA, replay the backbone's passes as graphs, which keep their memory.")
 
     sampler: Any = _option("auto", "Which tasks supply a step's rows.")
     loss_scaling: Any = _option("auto", "How each loss is normalised.")

@@ -4,6 +4,11 @@ from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 
+def describe(error: Exception) -> str:
+    """Another library's error, short enough to quote in a message."""
+    return f"{type(error).__name__}: {str(error).strip().partition('\n')[0]:.200}"
+
+
 class UserError(ValueError):
     """Bad input or an impossible combination. The message names the cause and the remedy."""
 

@@ -1,7 +1,7 @@
 """Faster forms of the operations that dominate a step, above all matrix products and dropout on CPU."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -43,6 +43,10 @@ def seed(value: int, device: torch.device) -> None:
         torch.cuda.manual_seed(value)
 
 
+def keeping_random_state(device: torch.device) -> AbstractContextManager[None]:
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
+
+
 def filler(tokens: int) -> int:
     """How many tokens to add, so that their count is one of few.
 
@@ -54,6 +58,7 @@ def filler(tokens: int) -> int:
 def _suits_onednn(tensor: Tensor) -> bool:
     return (
         _HAS_ONEDNN
+        and not torch.compiler.is_compiling()
         and tensor.is_cpu
         and tensor.dtype == torch.float32
         and bool(torch.backends.mkldnn.enabled)
@@ -83,7 +88,7 @@ class _ConstantLinear(torch.autograd.Function):
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `functional.linear`, for a weight and a bias that take no gradient."""
     tokens = inputs.numel() // weight.shape[1]
-    if tokens * weight.numel() < _SMALLEST_PRODUCT or filler(tokens) or not _suits_onednn(inputs):
+    if not _suits_onednn(inputs) or tokens * weight.numel() < _SMALLEST_PRODUCT or filler(tokens):
         return functional.linear(inputs, weight, bias)
     if torch.is_inference_mode_enabled():
         return _onednn_linear(inputs, weight, bias)
@@ -155,13 +160,13 @@ def _is_trained(layer: nn.Module) -> bool:
     return any(p is not None and p.requires_grad for p in layer._parameters.values())
 
 
-def faster_forwards(model: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
+def faster_forwards(model: nn.Module, *, with_dropout: bool = True) -> dict[nn.Module, Callable[..., Any]]:
     """Replacements for the model's active dropout, GPT-2's activation, and linear layers that need no gradient now."""
     forwards: dict[nn.Module, Callable[..., Any]] = {}
     modules = [model]
     for module in modules:  # `modules()` builds every name, which a single text would notice
         modules += [child for child in module._modules.values() if child is not None]
-        if type(module) is nn.Dropout and module.training:
+        if type(module) is nn.Dropout and module.training and with_dropout:
             forwards[module] = partial(dropout, probability=module.p)
         elif type(module) is NewGELUActivation:  # the same formula in one pass, not eight
             forwards[module] = partial(functional.gelu, approximate="tanh")

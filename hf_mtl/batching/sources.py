@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ..errors import UserError
+from ..kernels import to_device
 from ..tasks import Task
 from ..tasks.votes import Votes
 from .packing import TaskInputs
@@ -17,7 +18,7 @@ from .rows import Rows, RowSource
 def weighted(task: Task, rows: Rows, values: torch.Tensor) -> torch.Tensor:
     """A value for each of the rows' first units, times its row's weight."""
     scales = rows.unit_scales(task.name, task.spec.per_word)
-    return values if scales is None else values * scales[: len(values)].to(values.device, non_blocking=True)
+    return values if scales is None else values * to_device(scales[: len(values)], values.device)
 
 
 @dataclass

@@ -7,6 +7,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 
+class Unsplittable(RuntimeError):
+    """The model does something that the one-pass engine cannot attribute to rows."""
+
+
 @dataclass
 class SlotLoss:
     """Losses that come from consecutive rows of a forward pass and belong to one slot."""

@@ -131,6 +131,20 @@ class GradientStore:
             place, fresh = self._place(slot, parameter)
             (place.zero_() if fresh else place).index_add_(0, ids, rows.to(place.dtype))
 
+    def by_slot(self, parameter: Tensor) -> Tensor:
+        """A shared parameter's gradients [slots, …], to add to after `zero_unwritten`."""
+        self._written[0].add(parameter)
+        return self._buffer[: self.slots, self._columns[parameter]].unflatten(1, self._shapes[parameter])
+
+    def note_written(self, parameters: Collection[Tensor]) -> None:
+        """For a replayed graph, which adds to the views that `by_slot` gave when it was recorded."""
+        self._written[0].update(parameters)
+
+    @property
+    def address(self) -> int:
+        """Changes when those views become stale."""
+        return self._buffer.data_ptr()
+
     def finish(self) -> None:
         self.zero_unwritten()
         self._agree_on_what_was_reached()

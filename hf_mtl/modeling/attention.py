@@ -97,7 +97,25 @@ class _BucketLayout:
         return _Reorder.apply(joined, back, there, padding).view(1, -1, heads, width)
 
 
-class Buckets:
+class Attention:
+    """Knows where the sequences of a packed batch lie."""
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        scale: float,
+        dropout: float,
+        causal: bool,
+        window: int | None,
+    ) -> Tensor:
+        """Everything is [1, tokens, heads, width]. A token outside the sequences gets some finite output."""
+        raise NotImplementedError
+
+
+class Buckets(Attention):
     """Sequences grouped by similar length, each group padded to its longest.
 
     `keys` are the sequences that the queries attend to, if not their own.
@@ -167,7 +185,6 @@ class Buckets:
         window: int | None = None,
         bias: Bias | None = None,
     ) -> Tensor:
-        """Everything is [1, tokens, heads, width]. A token outside the sequences gets some finite output."""
         bias = bias or self.bias
         groups = query.shape[2] // key.shape[2]
         states = self.queries.split(query.to(value.dtype)), self.keys.split(key.to(value.dtype)), self.keys.split(value)
@@ -194,19 +211,19 @@ def packed_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    buckets: Buckets | None = None,
+    sequences: Attention | None = None,
     position_bias: Buckets | None = None,  # T5 hands its self- and cross-attention their own buckets this way
     dropout: float = 0.0,
     scaling: float | None = None,
     sliding_window: int | None = None,
     **unused: Any,
 ) -> tuple[Tensor, None]:
-    buckets = buckets or position_bias
-    if not isinstance(buckets, Buckets):
+    attention = position_bias if sequences is None else sequences
+    if not isinstance(attention, Attention):
         raise RuntimeError("A padded batch would lose its mask while the model is packing.")
-    if buckets.last is not None and module is buckets.last[0]:
-        buckets = buckets.with_queries(buckets.last[1])
-    return buckets.attend(
+    if isinstance(attention, Buckets) and attention.last is not None and module is attention.last[0]:
+        attention = attention.with_queries(attention.last[1])
+    return attention.attend(
         *(states.transpose(1, 2) for states in (query, key, value)),
         scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
         dropout=dropout,

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import AutoModel, PreTrainedModel
 
 from .. import compat, kernels
-from ..errors import UserError
+from ..errors import UserError, describe
 from ..gradients.shards import full_tensor
 from ..tasks import Task
 from .adapters import stock_name
@@ -214,5 +214,4 @@ def refusing(task: Task, config: Any, doing: str) -> Iterator[None]:
     except UserError, torch.OutOfMemoryError:
         raise
     except Exception as error:
-        cause = f"{type(error).__name__}: {str(error).strip().partition('\n')[0]:.200}"
-        raise cannot_serve(task, config, f"it fails at {doing} ({cause})") from error
+        raise cannot_serve(task, config, f"it fails at {doing} ({describe(error)})") from error

@@ -1,7 +1,8 @@
 """A shared backbone with one head for each task."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,10 +17,12 @@ from ..batching.rows import Rows, positions, starts
 from ..errors import UserError, unknown
 from ..gradients.parameters import ParameterTable
 from ..gradients.shards import is_sharded
+from ..gradients.static import StaticEngine
 from ..kernels import to_device
 from ..reporting.card import Record
 from ..tasks import Task
 from ..tasks.base import ABSENT
+from .chunks import chunk_size, chunked_losses
 from .families import family
 from .heads import Head, refusing
 from .mean_pooling import MeanPoolingHead
@@ -27,19 +30,17 @@ from .packed import HeadTokens, PackedPass
 from .padded import Padding, padded_outputs
 from .transfer import Bottleneck, align, new_alignment
 
+# From a part, its language-model task, some of its units and their logits, to their losses. Filler may follow the last.
+TokenLosses = Callable[[int, Task, slice, Tensor], Tensor]
+
 
 class HeadOutput(NamedTuple):
     """One task's output for one part of a packed batch. A tuple, so that FSDP finds its tensors."""
 
     part: int
     task: str
-    filled_logits: Tensor  # a language model's may end with filler rows
+    logits: Tensor  # [units, outputs], or [units] where `TokenLosses` have taken their place
     unit_rows: Tensor  # [units] rows of the packed batch
-
-    @property
-    def logits(self) -> Tensor:
-        """[units, outputs]"""
-        return self.filled_logits[: len(self.unit_rows)]
 
 
 class MultiTaskNetwork(nn.Module):
@@ -198,26 +199,38 @@ class MultiTaskNetwork(nn.Module):
         return Padding.ALONE
 
     @contextmanager
-    def packing(self, *, prune: bool = True) -> Iterator[None]:
+    def packing(self, *, prune: bool = True, static: StaticEngine | None = None) -> Iterator[None]:
         """Inside, `forward` reads a batch in one pass. Stay inside through backward, which may recompute layers."""
         covered = family(self.backbone)
         assert covered is not None
-        self._packed_pass = PackedPass(self.backbone, covered, prune=prune)
+        self._packed_pass = PackedPass(self.backbone, covered, prune=prune, static=static)
+        # A compiled pass has torch's own dropout, and the passes that repeat it must draw the same.
+        forwards = kernels.faster_forwards(self, with_dropout=static is None)
         try:
-            with kernels.replaced_forwards(kernels.faster_forwards(self)), self._packed_pass.installed():
+            with kernels.replaced_forwards(forwards), self._packed_pass.installed():
                 yield
         finally:
             self._packed_pass = None
 
     def forward(
-        self, packed: PackedBatch, set_row_ids: SetRowIds = lambda row_ids: None, padding: Padding | None = None
+        self,
+        packed: PackedBatch,
+        set_row_ids: SetRowIds = lambda row_ids: None,
+        padding: Padding | None = None,
+        token_losses: TokenLosses | None = None,
     ) -> list[HeadOutput]:
-        """Answer each part's tasks: from one packed pass inside `packing()`, otherwise from padded passes."""
+        """Answer each part's tasks: from one packed pass inside `packing()`, otherwise from padded passes.
+
+        With `token_losses`, language models answer with those. A packed pass then never holds many logits at once.
+        """
         requests = [(number, self.task(name)) for number, part in enumerate(packed.parts) for name in part.tasks]
         if self._packed_pass is None:
-            outputs = [self._padded(packed.parts[number].rows, task, padding) for number, task in requests]
+            outputs = [self._padded(packed.parts[number].rows, task, padding).float() for number, task in requests]
+            for place, (number, task) in enumerate(requests):
+                if token_losses and task.spec.language_model:
+                    outputs[place] = token_losses(number, task, slice(0, len(outputs[place])), outputs[place])
         else:
-            outputs = self._from_one_pass(self._packed_pass, packed, requests, set_row_ids)
+            outputs = self._from_one_pass(self._packed_pass, packed, requests, set_row_ids, token_losses)
         answers = []
         for (number, task), output in zip(requests, outputs, strict=True):
             rows = packed.parts[number].rows
@@ -235,7 +248,12 @@ class MultiTaskNetwork(nn.Module):
             return padded_outputs(head, self.backbone, rows, task, padding)
 
     def _from_one_pass(
-        self, packed_pass: PackedPass, packed: PackedBatch, requests: list[tuple[int, Task]], set_row_ids: SetRowIds
+        self,
+        packed_pass: PackedPass,
+        packed: PackedBatch,
+        requests: list[tuple[int, Task]],
+        set_row_ids: SetRowIds,
+        token_losses: TokenLosses | None,
     ) -> list[Tensor]:
         reads = [
             HeadTokens(number, task, self.read_tokens(packed.parts[number].rows, task)) for number, task in requests
@@ -247,7 +265,8 @@ class MultiTaskNetwork(nn.Module):
                 hooks.enter_context(
                     embeddings.register_forward_hook(lambda m, i, out: align(out, packed, alignments, set_row_ids))
                 )
-            found = packed_pass.features(packed, reads, set_row_ids)
+            found = packed_pass.features(packed, reads, set_row_ids, keep_shape=any(alignments))
+        chunk = self.logits_chunk(packed)
         outputs = []
         for (number, task, tokens), features in zip(reads, found, strict=True):
             rows, head = packed.parts[number].rows, self.head(task.name)
@@ -256,15 +275,20 @@ class MultiTaskNetwork(nn.Module):
                 sums = features.new_zeros(len(lengths), features.shape[1])
                 sums = sums.index_add(0, self._tensor(np.repeat(np.arange(len(lengths)), lengths)), features)
                 features, tokens = sums / self._tensor(lengths)[:, None], tokens[starts(lengths)]
-            if task.spec.language_model:  # its product is the largest
-                spare = kernels.filler(len(tokens))
-                features = nn.functional.pad(features, (0, 0, 0, spare))
-                set_row_ids(packed.row_ids_at(packed.tokens(number, extended(tokens, spare))))
-                outputs.append(head(features))
+            if task.spec.language_model:
+                losses = partial(token_losses, number, task) if token_losses else None
+                row_ids = packed.row_ids_at(packed.tokens(number, tokens))
+                outputs.append(_language_outputs(head, features, row_ids, set_row_ids, losses, chunk))
             else:
                 set_row_ids(packed.row_ids_at(packed.tokens(number, tokens)))
                 outputs.append(head(features, choices=task.spec.reads == "sequences"))
         return outputs
+
+    def logits_chunk(self, packed: PackedBatch) -> int | None:
+        """For how many tokens at a time the batch's logits are computed, unless all of them are few enough."""
+        tasks = ((part, self.task(name)) for part in packed.parts for name in part.tasks)
+        tokens = sum(len(part.rows.words) for part, task in tasks if task.spec.language_model)
+        return size if tokens and tokens > (size := chunk_size(self.config.vocab_size)) else None
 
     def read_tokens(self, rows: Rows, task: Task) -> np.ndarray:
         """The tokens whose hidden states the task's head reads."""
@@ -295,3 +319,29 @@ class MultiTaskNetwork(nn.Module):
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return to_device(values, self.device)
+
+
+def _language_outputs(
+    head: Head,
+    features: Tensor,
+    row_ids: Tensor,
+    set_row_ids: SetRowIds,
+    losses: Callable[[slice, Tensor], Tensor] | None,
+    chunk: int | None,
+) -> Tensor:
+    """The logits, or else their `losses`."""
+
+    def outputs(tokens: slice, features: Tensor) -> Tensor:
+        count, spare = len(features), kernels.filler(len(features))  # this product is the largest
+        set_row_ids(torch.from_numpy(extended(row_ids[tokens].numpy(), spare)))
+        logits = head(nn.functional.pad(features, (0, 0, 0, spare)) if spare else features).float()
+        # Cut last: the gradient of a slice of the logits would be another copy of them.
+        return (logits if losses is None else losses(tokens, logits))[:count]
+
+    if losses is None or chunk is None or not len(features):
+        return outputs(slice(0, len(features)), features)
+    kind = features.device.type
+    precision = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else features.dtype
+    # An early gradient lacks fp16's loss scale, and would underflow.
+    frozen = precision != torch.float16 and not any(parameter.requires_grad for parameter in head.parameters())
+    return chunked_losses(outputs, features, chunk, frozen=frozen)

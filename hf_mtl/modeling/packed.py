@@ -13,11 +13,13 @@ from transformers import PreTrainedModel
 
 from .. import compat, kernels
 from ..batching.packing import PackedBatch, SetRowIds, TaskInputs, extended
+from ..gradients.static import StaticEngine
 from ..kernels import to_device
 from ..tasks import Task
 from .attention import PACKED_ATTENTION, Buckets, Sequences
 from .families import Family, first_position
 from .relative import ForwardContext
+from .static import static_states
 
 _signature = cache(inspect.signature)
 
@@ -35,11 +37,12 @@ def takes_token_types(backbone: PreTrainedModel) -> bool:
 
 
 class PackedPass:
-    def __init__(self, backbone: PreTrainedModel, family: Family, *, prune: bool) -> None:
-        """With `prune`, the last layer finishes only the tokens that a head reads."""
+    def __init__(self, backbone: PreTrainedModel, family: Family, *, prune: bool, static: StaticEngine | None) -> None:
+        """With `prune`, the last layer finishes only the tokens that a head reads. Static shapes rule that out."""
         self._backbone = backbone
         self._family = family
-        self._prunes = prune and family.tail is not None
+        self._prunes = prune and family.tail is not None and static is None
+        self._static = static
         self._takes_token_types = takes_token_types(backbone)
         self._wanted: tuple[Tensor, Tensor, SetRowIds] | None = None
 
@@ -58,22 +61,28 @@ class PackedPass:
     def _in_last_layer(self, path: str) -> nn.Module:
         return self._backbone.get_submodule(path.format(last=self._backbone.config.num_hidden_layers - 1))
 
-    def features(self, packed: PackedBatch, reads: Sequence[HeadTokens], set_row_ids: SetRowIds) -> list[Tensor]:
-        """The backbone's output [tokens, width] for each read."""
+    def features(
+        self, packed: PackedBatch, reads: Sequence[HeadTokens], set_row_ids: SetRowIds, *, keep_shape: bool = False
+    ) -> list[Tensor]:
+        """The backbone's output [tokens, width] for each read. With `keep_shape`, it gets no further filler."""
         if self._backbone.config.is_encoder_decoder:
             hidden, places = self._encode_and_decode(packed, reads, set_row_ids)
         else:
-            hidden, places = self._encode(
-                packed, [packed.tokens(read.part, read.tokens) for read in reads], set_row_ids
-            )
-        return [hidden.index_select(0, self._tensor(tokens)) for tokens in places]
+            places = [packed.tokens(read.part, read.tokens) for read in reads]
+            hidden, places = self._encode(packed, places, set_row_ids, None if keep_shape else self._static)
+        # In one gather, since the gradient of each is as large as `hidden`.
+        found = hidden.index_select(0, self._tensor(np.concatenate(places)))
+        return [found] if len(places) == 1 else list(found.split([len(tokens) for tokens in places]))
 
     def _encode(
-        self, packed: PackedBatch, reads: list[np.ndarray], set_row_ids: SetRowIds
+        self, packed: PackedBatch, reads: list[np.ndarray], set_row_ids: SetRowIds, static: StaticEngine | None
     ) -> tuple[Tensor, list[np.ndarray]]:
         inputs = {"input_ids": packed.input_ids, "position_ids": _position_ids(packed, first_position(self._backbone))}
         if packed.token_type_ids is not None and self._takes_token_types:
             inputs["token_type_ids"] = packed.token_type_ids
+        cache = {"use_cache": False} if self._family.reads_last_token else {}
+        if static and (hidden := static_states(static, self._backbone, packed, inputs, cache, set_row_ids)) is not None:
+            return hidden, reads
         wanted = np.unique(np.concatenate([[0], *reads]))
         wanted = extended(wanted, kernels.filler(len(wanted)))  # nothing reads the repeats
         self._wanted, context = None, self._context(packed, set_row_ids)
@@ -82,10 +91,9 @@ class PackedPass:
             reads = [wanted.searchsorted(tokens) for tokens in reads]
             if self._family.last_attention:
                 context.buckets.last = self._in_last_layer(self._family.last_attention), wanted
-        how = {"context": context} if self._family.forwards else {"buckets": context.buckets}
-        cache = {"use_cache": False} if self._family.reads_last_token else {}
+        how = {"context": context} if self._family.forwards else {"sequences": context.buckets}
         tensors = {name: self._tensor(values)[None] for name, values in inputs.items()}
-        return self._backbone(**tensors, **how, **cache)[0][0], reads
+        return self._backbone(**tensors, **how, **cache)[0].squeeze(0), reads
 
     def _keep_wanted_tokens(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
         if self._wanted is None:

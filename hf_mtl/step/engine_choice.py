@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..batching.packing import PackedBatch, SetRowIds, TaskInputs
-from ..gradients.engine import LoopEngine, OnePassEngine, Unsplittable
-from ..gradients.segments import SlotLoss
+from ..gradients.engine import LoopEngine, OnePassEngine
+from ..gradients.segments import SlotLoss, Unsplittable
 from ..gradients.store import GradientStore
 from ..modeling import probe
 from ..modeling.heads import cannot_serve, refusing
@@ -59,18 +59,22 @@ def _require_trainable(model: MultiTaskModel, task: Task) -> None:
     model.zero_grad()
 
 
+def probed_tasks(model: MultiTaskModel) -> list[Task]:
+    """At least two, which may be the same."""
+    tasks = probe.distinct_tasks(model)
+    return tasks if len(tasks) > 1 else [model.tasks[0], model.tasks[-1]]
+
+
 def _probe(model: MultiTaskModel, engine: OnePassEngine) -> None:
     """Compare the engine with plain autograd on dummy rows, tensor by tensor."""
-    tasks = probe.distinct_tasks(model)
-    tasks = tasks if len(tasks) > 1 else [model.tasks[0], model.tasks[-1]]
     parts = [
         TaskInputs(probe.dummy_rows(model, task, [7 if slot else probe.longest(model, task), 5], slot), (task.name,))
-        for slot, task in enumerate(tasks)
+        for slot, task in enumerate(probed_tasks(model))
     ]
 
     def forward(packed: PackedBatch, set_row_ids: SetRowIds, padding: Padding | None = None) -> list[SlotLoss]:
         return [
-            SlotLoss(output.part, packed.rows(output.part), _dummy_losses(output.logits))
+            SlotLoss(output.part, packed.rows(output.part), dummy_losses(output.logits))
             for output in model(packed, set_row_ids, padding=padding)
         ]
 
@@ -88,7 +92,7 @@ def _probe(model: MultiTaskModel, engine: OnePassEngine) -> None:
                 model.zero_grad()
 
 
-def _dummy_losses(logits: Tensor) -> Tensor:
+def dummy_losses(logits: Tensor) -> Tensor:
     return (logits * torch.arange(logits.numel(), device=logits.device).view_as(logits).cos()).sum(1)
 
 

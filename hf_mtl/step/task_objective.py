@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -19,11 +19,12 @@ from ..gradients.alignment import agreeing, loss_alignments
 from ..gradients.engine import Forward, LoopEngine, OnePassEngine
 from ..gradients.process_group import ProcessGroup
 from ..gradients.shards import reshard
+from ..gradients.static import StaticEngine
 from ..gradients.store import GradientStore
 from ..kernels import to_device
 from ..modeling.families import family
 from ..modeling.model import MultiTaskModel
-from ..tasks import BLANK
+from ..tasks import BLANK, Task
 from .objective import ForwardPass, LossMask, LossWeight, Objective, TaskLoss
 
 type MicroBatches = Sequence[Sequence[TaskBatch]]
@@ -74,7 +75,8 @@ class TaskObjective(Objective[Sequence[TaskBatch]]):
     @contextmanager
     def running(self) -> Iterator[None]:
         """Surrounds forward and backward passes."""
-        with self.model.packing() if self.packed else nullcontext():
+        static = self.engine if isinstance(self.engine, StaticEngine) else None
+        with self.model.packing(static=static) if self.packed else nullcontext():
             yield
         reshard(self.model)
 
@@ -96,21 +98,29 @@ class TaskObjective(Objective[Sequence[TaskBatch]]):
             yield PackedBatch(group)
 
     def task_losses(self, packed: PackedBatch, set_row_ids: SetRowIds = lambda row_ids: None) -> list[TaskLoss]:
+        batches, device = cast("Sequence[TaskBatch]", packed.parts), self.model.device
+
+        def unit_losses(part: int, task: Task, units: slice, logits: Tensor) -> Tensor:
+            targets = batches[part].targets(task)[units]
+            if task.spec.language_model:
+                targets = functional.pad(targets, (0, len(logits) - len(targets)), value=BLANK)
+            elif len(targets) < len(logits):
+                logits = logits[: len(targets)]
+            with torch.autocast(device.type, enabled=False) if task.spec.language_model else nullcontext():
+                return task.spec.loss(task, logits, to_device(targets, device), self._label_smoothing)
+
         with self.autocast():
-            outputs = self.model(packed, set_row_ids)
+            outputs = self.model(packed, set_row_ids, token_losses=unit_losses)
         found = []
-        for output in outputs:
-            batch, task = packed.parts[output.part], self.model.task(output.task)
-            assert isinstance(batch, TaskBatch)
-            targets = to_device(batch.targets(task), output.filled_logits.device)
-            count = len(targets)
-            if task.spec.language_model:  # the gradient of a slice would be another copy of the largest tensor
-                logits = output.filled_logits
-                targets = functional.pad(targets, (0, len(logits) - count), value=BLANK)
+        for part, name, values, unit_rows in outputs:
+            batch, task = batches[part], self.model.task(name)
+            if task.spec.language_model:
+                losses = values[: len(batch.targets(task))]
             else:
-                logits = output.logits[:count]
-            losses = weighted(task, batch.rows, task.spec.loss(task, logits, targets, self._label_smoothing)[:count])
-            found.append(TaskLoss(task.name, losses, packed.rows(output.part), output.unit_rows[:count]))
+                losses = unit_losses(part, task, slice(None), values)
+            found.append(
+                TaskLoss(name, weighted(task, batch.rows, losses), packed.rows(part), unit_rows[: len(losses)])
+            )
         return found
 
     def masked_backward(self, packed: PackedBatch, mask: LossMask, forward: Forward, store: GradientStore) -> Tensor:
@@ -121,20 +131,45 @@ class TaskObjective(Objective[Sequence[TaskBatch]]):
         weights = to_device(task.spec.unit_weights(task, batch.targets(task)), self.model.device)
         unit_rows = np.repeat(np.arange(len(batch.rows)), batch.rows.unit_counts(task.spec.per_word))[: len(weights)]
         rows = to_device(unit_rows, self.model.device)
-        if mask.per_row and isinstance(self.engine, OnePassEngine) and self._splits_by_row:
-            alignments = self.engine.masked_backward(forward, store, mask.direction)[rows]
+
+        def pooled(alignments: Tensor) -> Tensor:
+            return (
+                alignments.new_zeros(len(batch.rows)).index_add_(0, rows, alignments)[rows]
+                if mask.per_row
+                else alignments
+            )
+
+        engine = self.engine
+        if isinstance(engine, OnePassEngine) and mask.per_row and self._splits_by_row:
+            alignments = engine.masked_backward(forward, store, mask.direction)[rows]
         else:
             with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no forward mode
-                [alignments] = loss_alignments(self.model, mask.direction, lambda: [self.task_losses(packed)[0].losses])
-                if mask.per_row:
-                    alignments = alignments.new_zeros(len(batch.rows)).index_add_(0, rows, alignments)[rows]
-                self._seed_dropout(*self._dropout_key)
-                kept = agreeing(alignments)
-                self.engine.backward(
-                    lambda set_row_ids: [replace(loss, losses=loss.losses * kept) for loss in forward(set_row_ids)],
-                    store,
-                )
+                if isinstance(engine, OnePassEngine) and not self._recomputes(packed):
+                    alignments = engine.masked_backward_by_unit(forward, store, mask.direction, pooled)
+                else:
+                    alignments = self._masked_in_two_passes(packed, mask, forward, store, pooled)
         mask.counts += torch.stack([weights @ (alignments > 0).to(weights), weights.sum()])
+        return alignments
+
+    def _recomputes(self, packed: PackedBatch) -> bool:
+        """What the backward pass computes again cannot carry derivatives in the forward pass."""
+        return self.model.backbone.is_activation_checkpointing or self.model.logits_chunk(packed) is not None
+
+    def _masked_in_two_passes(
+        self,
+        packed: PackedBatch,
+        mask: LossMask,
+        forward: Forward,
+        store: GradientStore,
+        pooled: Callable[[Tensor], Tensor],
+    ) -> Tensor:
+        [alignments] = loss_alignments(self.model, mask.direction, lambda: [self.task_losses(packed)[0].losses])
+        alignments = pooled(alignments)
+        self._seed_dropout(*self._dropout_key)
+        kept = agreeing(alignments)
+        self.engine.backward(
+            lambda set_row_ids: [replace(loss, losses=loss.losses * kept) for loss in forward(set_row_ids)], store
+        )
         return alignments
 
     def _seed_dropout(self, *key: int) -> None:

@@ -24,7 +24,6 @@ _GENERATION = ("generation_max_length", "generation_num_beams", "generation_conf
 _REFUSED = {
     "deepspeed": "it partitions gradients before the tasks' can be compared; use DDP or FSDP2",
     "parallelism_config": "only data parallelism is supported",
-    "torch_compile": "the shapes of packed batches change at every step",
     "ignore_data_skip": "resuming skips no batches, and always continues the row streams",
     "average_tokens_across_devices": "a loss is always averaged over the global batch",
     "use_liger_kernel": "its fused layers hide the tasks' gradients",

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from accelerate import Accelerator
-from accelerate.utils import DistributedType, parse_flag_from_env
+from accelerate.utils import DistributedType, DynamoBackend, parse_flag_from_env
 from torch import distributed, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
 from transformers import Trainer, TrainingArguments
@@ -41,13 +41,17 @@ def check_devices(model: nn.Module, accelerator: Accelerator, *, is_model_parall
         raise UserError("Only data parallelism is supported. Take parallelism_config out of the launcher's file.")
     if _uses_fsdp(accelerator):
         _set_up_fsdp(state.fsdp_plugin, model)
-    if state.dynamo_plugin.backend != "NO":
-        raise UserError("The shapes of packed batches change at every step. Set dynamo_backend to 'no'.")
     if accelerator.num_processes == 1 and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError(
             "Several processes were launched, but they are not connected, and would each train alone. Without "
             "GPUs, set use_cpu to true."
         )
+
+
+def compiler_options(accelerator: Accelerator) -> dict[str, Any] | None:
+    """What `torch_compile` or the launcher asks of `torch.compile`, if anything."""
+    plugin = accelerator.state.dynamo_plugin
+    return None if plugin.backend == DynamoBackend.NO or plugin.disable else plugin.to_kwargs()
 
 
 def _uses_fsdp(accelerator: Accelerator) -> bool:
@@ -76,6 +80,10 @@ def preparing_model(model: nn.Module, accelerator: Accelerator, args: TrainingAr
             if tensor.device.type == args.device.type:
                 distributed.broadcast(tensor, 0)
     with ExitStack() as undo:
+        # accelerate would compile the whole model, with its planning on the host. The engine compiles the backbone.
+        plugin = accelerator.state.dynamo_plugin
+        undo.callback(setattr, plugin, "backend", plugin.backend)
+        plugin.backend = DynamoBackend.NO
         if not _uses_fsdp(accelerator):
             # Prepared in this way, the model is never wrapped in DDP, whose buckets would hold one more gradient.
             accelerator.prepare_model(model, evaluation_mode=True)

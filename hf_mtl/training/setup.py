@@ -18,15 +18,17 @@ from ..batching.rows import RowSource
 from ..batching.sources import DataSource
 from ..config import MultiTaskConfig
 from ..errors import UserError
-from ..gradients.engine import LoopEngine
+from ..gradients.engine import LoopEngine, OnePassEngine
 from ..modeling.model import MultiTaskModel
 from ..sampling.draw_log import Draw
 from ..step.engine_choice import choose_engine
 from ..step.noisy_tasks import NoisyTask, noisy_tasks
 from ..step.objective import Objective
 from ..step.resolving import Methods, resolve_methods
+from ..step.speedups import with_speedups
 from ..step.task_objective import TaskObjective
 from ..tasks import Task
+from .devices import compiler_options
 from .identity import RunIdentity, described, run_identity
 from .trusted_data import TrustedData, with_standard_errors
 
@@ -178,13 +180,20 @@ class Setup(ABC):
         if trainer.process_group.any(torch.tensor(is_slow)) and not is_slow:
             engine, path = choose_engine(model, "the probe failed on another rank")
         logger.log(logging.WARNING if type(engine) is LoopEngine else logging.INFO, path)
+        autocast, compiler = trainer.accelerator.autocast, compiler_options(trainer.accelerator)
+        if isinstance(engine, OnePassEngine) and self.args.static_shapes:
+            engine = with_speedups(
+                model, engine, autocast, trainer.process_group, compiler=compiler, graphs=self.args.cuda_graphs
+            )
+        elif compiler:
+            logger.warning("torch_compile has no effect without the one-pass path and static_shapes.")
         return TaskObjective(
             model,
             engine,
             trainer.process_group,
             seed=self.args.seed,
             label_smoothing=label_smoothing,
-            autocast=trainer.accelerator.autocast,
+            autocast=autocast,
         )
 
     def logged(self, metrics: dict[str, float]) -> dict[str, float]:

@@ -33,6 +33,7 @@ from ..step.objective import LossWeight, Objective
 from ..step.task_objective import TaskObjective
 from . import task_data
 from .arguments import check_stock_arguments, is_overridden, refuse_overrides
+from .devices import compiler_options
 from .setup import Setup
 from .stock_model import as_multi_task_model, is_transformers_own, stock_task, with_adapter, without_peft
 from .trusted_data import TokenisedTrustedData
@@ -206,6 +207,8 @@ class StockSetup(Setup):
             if not trainer.process_group.any(torch.tensor(not fits)):
                 return objective
         logger.info("Training on padded batches, with the model's own loss.")
+        if compiler_options(trainer.accelerator):
+            logger.warning("torch_compile has no effect on padded batches.")
         return None
 
     def _has_same_loss(self, objective: TaskObjective) -> bool:

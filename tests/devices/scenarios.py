@@ -14,6 +14,7 @@ from logging.handlers import BufferingHandler
 from unittest import mock
 
 import psutil
+import pytest
 import torch
 from torch.nn.functional import cross_entropy
 from transformers import (
@@ -30,7 +31,7 @@ from hf_mtl.analysis.audit import audit
 from hf_mtl.gradients.shards import full_tensor, is_sharded
 from hf_mtl.training import tokens
 from tests import reference, toys
-from tests.devices import stand_in
+from tests.devices import cuda_on_cpu, stand_in
 from tests.devices.simulating import After, Poison, create_fsdp_accelerator, save_and_stop, with_scaler
 from tests.modeling import test_kinds
 
@@ -242,6 +243,15 @@ def scaled(folder, layout, scale=1024.0, **settings):
     return outcome(with_scaler(build(folder, layout, **settings), scale))
 
 
+def static(folder, layout):
+    """On imitated CUDA kernels and graphs."""
+    with pytest.MonkeyPatch.context() as patch:
+        cuda_on_cpu.offer(patch)
+        found = trained(folder, layout, max_steps=2, activation_checkpointing=False, **METHODS["projection"])
+        assert cuda_on_cpu.Graphs.replays > 6  # which the probe takes
+    return found
+
+
 def poisoned(folder, layout, scale=None):
     trainer = build(folder, layout, **METHODS["metabalance"])
     Poison(trainer, "tags", {1})
@@ -314,6 +324,7 @@ SAME = {
     "stateful": partial(trained, **MOVING),
     "frozen": partial(trained, frozen=True, max_steps=2, **METHODS["projection"]),
     "scaler": partial(scaled, **STATEFUL),
+    "static": static,
     "non-finite": poisoned,
     "overflow": partial(poisoned, scale=1024.0),
     "unequal-replicas": unequal_replicas,

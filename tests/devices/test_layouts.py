@@ -34,7 +34,7 @@ COVER = {
         "standin": "noise-projection noise-auto",
     },
     "precision": {
-        "ddp": "bf16 scaler non-finite",
+        "ddp": "bf16 scaler non-finite static",
         "fsdp": "bf16 overflow",
         "three": "overflow",
         "standin": "non-finite",
@@ -66,7 +66,7 @@ COVER = {
 }
 NAMES = {layout: [name for sort in COVER.values() for name in sort[layout].split()] for layout in COVER["methods"]}
 if "cuda" in LAYOUTS:
-    NAMES["cuda"] = [name for name in SAME if name not in ("scaler", "overflow")]
+    NAMES["cuda"] = [name for name in SAME if name not in ("scaler", "overflow", "static")]
     NAMES["cuda"] += [*EVALUATED, "moved", "begun", "audited", *BACKBONES]
 # What the others are compared with. The single process's own resuming is tested in `training/test_resume.py`.
 _COMPARED = {name for names in NAMES.values() for name in names} & {*SAME, *EVALUATED, "audited", "bf16"}

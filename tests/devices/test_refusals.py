@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-from accelerate.utils import DistributedType, DynamoBackend, FullyShardedDataParallelPlugin
-from transformers import Trainer
+from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
 
 from hf_mtl import MultiTaskTrainer, UserError
 from hf_mtl.training.devices import check_devices
@@ -34,16 +33,6 @@ def test_launches_that_cannot_work(tmp_path, monkeypatch, launched, remedy):
         trainer.is_fsdp_enabled = "fsdp_plugin" in settings
         with pytest.raises(UserError, match=remedy):
             check_devices(trainer.model, trainer.accelerator, is_model_parallel=trainer.is_model_parallel)
-
-
-def test_a_compiler_set_by_the_launcher(tmp_path, monkeypatch):
-    def create(trainer):
-        Trainer.create_accelerator_and_postprocess(trainer)
-        monkeypatch.setattr(trainer.accelerator.state.dynamo_plugin, "backend", DynamoBackend.INDUCTOR)
-
-    monkeypatch.setattr(MultiTaskTrainer, "create_accelerator_and_postprocess", create)
-    with pytest.raises(UserError, match="dynamo_backend"):
-        toys.trainer(tmp_path)
 
 
 @pytest.mark.parametrize(

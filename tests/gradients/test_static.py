@@ -1,0 +1,222 @@
+"""The step with static shapes, on imitated CUDA kernels and graphs, against the plain one-pass step."""
+
+import logging
+from contextlib import nullcontext
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from accelerate.state import AcceleratorState
+from torch.nn import functional
+
+from hf_mtl import Task, methods
+from hf_mtl.gradients.engine import OnePassEngine
+from hf_mtl.gradients.grouping import SlotGroups, slot_ends
+from hf_mtl.gradients.process_group import ProcessGroup
+from hf_mtl.gradients.segments import Segment
+from hf_mtl.gradients.static import Speedups, StaticEngine
+from hf_mtl.modeling import static
+from hf_mtl.step.combining import GradientCombiner, StepResult
+from hf_mtl.step.speedups import with_speedups
+from hf_mtl.step.task_objective import TaskObjective
+from tests import reference, toys
+from tests.devices import cuda_on_cpu, scenarios
+from tests.devices.cuda_on_cpu import EVERYTHING, Calls, Graphs
+from tests.devices.simulating import with_scaler
+from tests.modeling import test_kinds
+
+METHODS = [name for name in methods.GRADIENT_METHODS if "<" not in name]
+METHODS += ["torchjd:UPGrad", {"name": "mgda", "shared_encoder": True}]
+
+
+@pytest.fixture(autouse=True)
+def _imitated_cuda(monkeypatch):
+    cuda_on_cpu.offer(monkeypatch)
+
+
+class Steps:
+    """Single steps on a trainer's model and rows, with any engine and without the probes."""
+
+    def __init__(self, trainer):
+        self.model, (self.loader, _) = trainer.model.train(), trainer.setup.plan()
+        self.plan = {task.name: 1 for task in self.model.tasks}
+
+    def objective(self, speedups=None, **options):
+        engine = StaticEngine(self.model, self.model.backbone) if speedups else OnePassEngine(self.model)
+        if speedups:
+            engine.use(speedups)
+        return TaskObjective(self.model, engine, ProcessGroup(), **options)
+
+    def combiner(self, objective, method="unit_norm"):
+        scaling = methods.loss_scaling("none")
+        return GradientCombiner(objective, self.model.tasks, methods.gradient_method(method), scaling)
+
+    def draw(self, plan=None):
+        return StepResult(0, plan or self.plan, self.loader.draw(plan or self.plan))
+
+    def update(self, combiner, step):
+        self.model.zero_grad()
+        combiner.run(StepResult(0, step.plan, step.micro_batches), {})
+        parameters = list(self.model.parameters())
+        return reference.flat({p: p.grad for p in parameters if p.grad is not None}, parameters)
+
+
+def test_every_method_gives_the_plain_update(tmp_path):
+    """With accumulation, shared rows, and a step that leaves tasks out."""
+    steps = Steps(scenarios.build(tmp_path, scenarios.Layout(1, 2), **scenarios.AUXILIARY))
+    del steps.plan["idle"]
+    plain, fast = steps.objective(), steps.objective(EVERYTHING)
+    drawn = [steps.draw(), steps.draw({"tags": 1, "size": 1})]
+    for method in METHODS:
+        combiners = [steps.combiner(objective, method) for objective in (fast, plain)]
+        for step in drawn[: 1 + (method == "unit_norm")]:
+            assert toys.relative_error(*(steps.update(combiner, step) for combiner in combiners)) < 1e-4, method
+    assert Graphs.replays
+
+
+@pytest.mark.parametrize("family", ["roberta", "modernbert", "gpt2", "qwen2", "qwen3"])
+def test_each_attention_kernel_gives_the_plain_update(tmp_path, family):
+    steps = Steps(test_kinds.build(tmp_path, family, test_kinds.SERVED.get(family, ["mood", "tags"]), 3))
+    step = steps.draw()
+    expected = steps.update(steps.combiner(steps.objective()), step)
+    for speedups in (Speedups(graphs=True), EVERYTHING):
+        objective = steps.objective(speedups)
+        assert toys.relative_error(steps.update(steps.combiner(objective), step), expected) < 1e-5
+        assert not any(isinstance(found, str) for found in objective.engine.recorded.values())
+
+
+def test_a_replay_follows_new_rows_and_draws_the_same_dropout(tmp_path):
+    steps = Steps(toys.trainer(tmp_path, model=toys.backbone(dropout=0.2), per_device_train_batch_size=3))
+    bf16 = partial(torch.autocast, "cpu", torch.bfloat16)
+    eager = Speedups(flash_attention=True, grouped_mm=True)
+    replayed, called = (steps.combiner(steps.objective(own, autocast=bf16)) for own in (EVERYTHING, eager))
+    for step in (steps.draw() for _ in range(4)):
+        with Calls():  # as when a graph is imitated: while it is watched, a linear layer rounds differently
+            assert torch.equal(steps.update(replayed, step), steps.update(called, step))
+    assert len(replayed.objective.engine.recorded) < 4 and Graphs.replays == 8
+
+
+def test_a_whole_run_with_lora_masking_a_sampler_and_a_loss_scale(tmp_path, caplog):
+    settings = scenarios.STATEFUL | {"trusted": ("mood", "tags"), "given": {"peft_config": scenarios.LORA}}
+    updates = []
+    for is_static in (True, False):
+        trainer = scenarios.build(
+            tmp_path / str(is_static), scenarios.Layout(1, 1), static_shapes=is_static, **settings
+        )
+        with caplog.at_level(logging.INFO, "hf_mtl"):
+            found = scenarios.outcome(with_scaler(trainer, 1024.0))
+        updates.append(found["weights"] - found["start"])
+    AcceleratorState._reset_state(reset_partial_state=True)
+    assert caplog.text.count("With static shapes, flash attention, grouped products, CUDA graphs.") == 1
+    assert toys.relative_error(*updates) < 1e-3
+
+
+def test_a_backward_pass_reads_no_value(tmp_path):
+    steps = Steps(toys.trainer(tmp_path, model=toys.backbone(dropout=0.1)))
+    combiner, step = steps.combiner(steps.objective(Speedups())), steps.draw()
+    combiner.run(step, {})
+    steps.model.zero_grad()
+    with Calls() as seen:
+        combiner.store.begin(4)
+        combiner.objective.backward(step.micro_batches, step.loss_weights, combiner.store, [0])
+        combiner.store.finish()
+        combiner.store.gram()
+    assert len(seen.calls) > 300 and not seen.reads
+
+
+def test_the_backbones_operator_calls_do_not_grow_with_the_tasks(tmp_path):
+    counts = []
+    for number in (2, 16):
+        tasks = [Task(f"task{own}", text="text", label="mood") for own in range(number)]
+        steps = Steps(toys.trainer(tmp_path, tasks, toys.datasets(tasks, 3), per_device_train_batch_size=1))
+        combiner = steps.combiner(steps.objective(EVERYTHING))
+        steps.update(combiner, steps.draw())
+        counts.append(Graphs.launches[-2:])
+    assert counts[0] == counts[1]
+
+
+def test_the_backbone_compiles_into_one_graph(tmp_path, monkeypatch, caplog):
+    """Through the launcher's settings. The backend traces forward and backward, but builds no kernels."""
+    monkeypatch.setattr("hf_mtl.step.speedups.offered", lambda device, dtype: None)
+    monkeypatch.setattr("hf_mtl.step.speedups._Probe.fault", lambda *levels: None)  # which would trace twice
+    trainers, updates = {}, []
+    for backend in ("aot_eager", "no"):
+        monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", backend)
+        monkeypatch.setenv("ACCELERATE_DYNAMO_USE_FULLGRAPH", "true")
+        AcceleratorState._reset_state(reset_partial_state=True)
+        model = toys.backbone(num_hidden_layers=1)
+        trainers[backend] = trainer = toys.trainer(tmp_path / backend, model=model, gradient_method="mgda", optim="sgd")
+        before, graphs = toys.weights(trainer.model), torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        trainer.train()
+        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] - graphs == (backend != "no")
+        updates.append(toys.weights(trainer.model) - before)
+    assert toys.relative_error(*updates) < 1e-3
+
+
+def raising(error):
+    def fail(*args, **kwargs):
+        raise error
+
+    return fail
+
+
+def test_each_level_that_fails_its_probe_is_left_out_and_named(tmp_path, monkeypatch, caplog):
+    model = toys.trainer(tmp_path, toys.four_tasks()[:1], model=toys.backbone(num_hidden_layers=1)).model
+    attend, plain = static.FlashAttention.attend, OnePassEngine(model)
+    monkeypatch.setattr(static.FlashAttention, "attend", lambda *given, **named: attend(*given, **named).roll(1, 1))
+    monkeypatch.setattr(functional, "grouped_mm", raising(torch.OutOfMemoryError("no memory")))
+    monkeypatch.setattr(Graphs, "capture", raising(RuntimeError("not capturable")))
+    engine = with_speedups(model, plain, partial(torch.autocast, "cpu", torch.bfloat16), ProcessGroup())
+    assert engine.speedups == Speedups()
+    assert "without flash attention, because the gradient of backbone." in caplog.text
+    assert "without grouped products, because its probe met OutOfMemoryError: no memory" in caplog.text
+    assert "without CUDA graphs, because no pass could be recorded: RuntimeError: not capturable" in caplog.text
+    monkeypatch.setattr(SlotGroups, "add_sums", lambda *given: None)
+    assert with_speedups(model, plain, nullcontext, ProcessGroup()) is plain
+    assert "without static shapes, because the gradient of" in caplog.text
+
+
+def test_a_shape_that_cannot_be_recorded_runs_without_a_graph(tmp_path, monkeypatch):
+    steps = Steps(toys.trainer(tmp_path, model=toys.backbone(dropout=0.2), per_device_train_batch_size=2))
+    step = steps.draw()
+    expected = steps.update(steps.combiner(steps.objective(EVERYTHING)), step)
+    free = iter(range(10, 0, -4))
+    monkeypatch.setattr(Graphs, "free_bytes", lambda graphs: next(free))
+    objective = steps.objective(EVERYTHING)
+    assert torch.equal(steps.update(steps.combiner(objective), step), expected)
+    assert list(objective.engine.recorded.values()) == ["too little memory is free"]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_grouped_sums_equal_a_loop_over_the_slots(monkeypatch, seed):
+    random, slots = np.random.default_rng(seed), 5
+    edges = np.sort(random.integers(1, 40, slots + 1))
+    edges[0], edges[2] = 0, edges[1]  # the second slot is empty
+    segments = [Segment(slot, *edges[slot : slot + 2]) for slot in range(slots) if edges[slot] < edges[slot + 1]]
+    left, right = (torch.from_numpy(random.integers(-2, 3, (48, 8 * n))).bfloat16() for n in random.permutation([1, 2]))
+    left[edges[-1] :], ids = 0, torch.from_numpy(random.integers(0, 7, 48))
+    if seed % 3 == 2:
+        monkeypatch.setattr("hf_mtl.gradients.grouping._MASKED_PRODUCT", {})
+    groups = SlotGroups(torch.from_numpy(slot_ends(segments, slots)), 48, segments, grouped_mm=seed % 3 == 0)
+    width = left.shape[1]
+    products, sums = torch.zeros(slots, width, right.shape[1]), torch.zeros(slots, width)
+    tables = torch.zeros(slots, 9, width)[:, 1:8]
+    groups.add_products(products, left, right), groups.add_sums(sums, left), groups.add_rows(tables, ids, left)
+    for slot in range(slots):
+        own = slice(*edges[slot : slot + 2])
+        assert torch.equal(products[slot], left[own].float().T @ right[own].float())
+        assert torch.equal(sums[slot], left[own].float().sum(0))
+        assert torch.equal(tables[slot], torch.zeros(7, width).index_add_(0, ids[own], left[own].float()))
+
+
+def test_a_shape_holds_its_sequences_and_all_filler(monkeypatch):
+    monkeypatch.undo()
+    random = np.random.default_rng(0)
+    for _ in range(300):
+        lengths = random.integers(1, random.choice([3, 40, 600]), random.integers(1, 200))
+        shape = static.StaticShape.of(lengths, shortest=32)
+        sizes = np.diff(shape.boundaries(lengths))
+        assert len(sizes) == shape.sequences and sizes.sum() == shape.tokens and sizes.max() <= shape.longest
+        assert (sizes[: len(lengths)] == lengths).all()
+        assert shape.tokens - lengths.sum() <= max(255, lengths.sum() / 8)
