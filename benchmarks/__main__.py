@@ -12,7 +12,20 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from . import generating, inference, measuring, rate, samplers, single, startup, steering, steps, tables, whole_runs
+from . import (
+    generating,
+    inference,
+    large_models,
+    measuring,
+    rate,
+    samplers,
+    single,
+    startup,
+    steering,
+    steps,
+    tables,
+    whole_runs,
+)
 from .settings import Settings, smoke_settings
 
 SECTIONS: dict[str, Callable[[Settings], Iterator[str]]] = {
@@ -29,16 +42,22 @@ SECTIONS: dict[str, Callable[[Settings], Iterator[str]]] = {
     "bf16": steps.mixed_precision,
     "compiled": steps.compiled_peers,
 }
+ON_REQUEST = {"gpu-encoder": large_models.encoder, "gpu-decoder": large_models.decoder}  # too slow for a CPU
 
 
 def _options(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"by default all: {', '.join(SECTIONS)}")
+    parser.add_argument(
+        "sections",
+        nargs="*",
+        metavar="SECTION",
+        help=f"{', '.join(ON_REQUEST)}, or by default all of {', '.join(SECTIONS)}",
+    )
     parser.add_argument("--rounds", type=int, default=1, help="runs of each contender; medians are shown")
     parser.add_argument("--smoke", action="store_true", help="only check that it runs, on tiny random models")
     options = parser.parse_args(argv)
-    if unknown := [name for name in options.sections if name not in SECTIONS]:
-        parser.error(f"there is no section {unknown[0]!r}; choose from {', '.join(SECTIONS)}")
+    if unknown := [name for name in options.sections if name not in SECTIONS | ON_REQUEST]:
+        parser.error(f"there is no section {unknown[0]!r}; choose from {', '.join(SECTIONS | ON_REQUEST)}")
     if options.rounds < 1:
         parser.error("--rounds must be 1 or more")
     return options
@@ -56,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(f"\n## {name}", flush=True)
             start = time.perf_counter()
             try:
-                for text in SECTIONS[name](settings):
+                for text in (SECTIONS | ON_REQUEST)[name](settings):
                     print(f"\n{text}", flush=True)
             except Exception:
                 traceback.print_exc()

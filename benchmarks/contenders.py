@@ -11,15 +11,19 @@ from .peers import PEERS
 from .workload import STOCK_HEADS, Workload
 
 NO_ONEDNN = "/no-onednn"
+_SETTINGS = {NO_ONEDNN: {}, "/no-graphs": {"cuda_graphs": False}, "/compiled": {"torch_compile": True}}
 
 
 def build(name: str, workload: Workload, arguments: dict[str, Any]) -> Trainer:
-    """`name` is a peer, or ours as `METHOD[/SAMPLER][/no-onednn]`. The last part holds for the whole process."""
+    """`name` is a peer, or ours as `METHOD[/SAMPLER][/SETTING]`. `/no-onednn` holds for the whole process."""
     if name in PEERS:
         return PEERS[name](workload, arguments)
     if name.endswith(NO_ONEDNN):
         torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
-    method, _, sampler = name.removesuffix(NO_ONEDNN).partition("/")
+    for suffix, setting in _SETTINGS.items():
+        if name.endswith(suffix):
+            name, arguments = name.removesuffix(suffix), arguments | setting
+    method, _, sampler = name.partition("/")
     tasks = [
         Task(
             task.name,

@@ -31,7 +31,13 @@ def multi_task_trainer(
     ]
     return MultiTaskTrainer(
         workload.model,
-        MultiTaskConfig(**STOCK_HEADS, **arguments, sampler="all", max_length=workload.max_length),
+        MultiTaskConfig(
+            **STOCK_HEADS,
+            **arguments,
+            sampler="all",
+            max_length=workload.max_length,
+            model_init_kwargs={"dtype": str(workload.dtype).removeprefix("torch.")},
+        ),
         train_dataset={task.name: task.rows for task in workload.tasks},
         tasks=tasks,
         trusted_dataset=trusted,

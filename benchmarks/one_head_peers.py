@@ -33,6 +33,7 @@ class OneHeadWorkload(Workload):
     """A `causal_lm` learns whole texts, through LoRA."""
 
     kind: str
+    dtype = torch.float32  # of the weights
 
     def lora(self) -> LoraConfig | None:
         return LoraConfig(r=8, target_modules=["c_attn"], fan_in_fan_out=True) if self.kind == "causal_lm" else None
@@ -87,7 +88,7 @@ class Stock(Trainer):
         auto_model, collator = _STOCK[workload.kind]
         labels = workload.tasks[0].labels
         options = {"num_labels": len(labels)} if labels else {}
-        model = auto_model.from_pretrained(workload.model, dtype=torch.float32, use_cache=False, **options)
+        model = auto_model.from_pretrained(workload.model, dtype=workload.dtype, use_cache=False, **options)
         lora, pad = workload.lora(), collator(tokenizer)
         super().__init__(
             _SummedLosses(get_peft_model(model, lora) if lora else model, bf16=workload.bf16),

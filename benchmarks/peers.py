@@ -183,4 +183,5 @@ PEERS: dict[str, Callable[[Workload, dict[str, Any]], Trainer]] = {
     "stock": Stock,
     "stock/compiled": partial(_compiled, Stock),
     "stock/concatenated": partial(Stock, concatenated=True),
+    "stock/concatenated/compiled": partial(_compiled, partial(Stock, concatenated=True)),
 }

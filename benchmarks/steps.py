@@ -2,9 +2,9 @@
 
 `python -m benchmarks` runs the standard cases, and this command any other.
 
-A contender is a peer, or hf_mtl as METHOD[/SAMPLER][/no-onednn], such as `mgda` or `projection/exp3`. A sampler other
+A contender is a peer, or hf_mtl as METHOD[/SAMPLER][/SETTING], such as `mgda` or `projection/exp3`. A sampler other
 than `all` takes fewer rows in a step. `no-onednn` turns off `torch.backends.mkldnn`, so that our matrix products
-come from the same library as the peers'.
+come from the same library as the peers'. The other settings are `no-graphs` and `compiled`.
 """
 
 import argparse
