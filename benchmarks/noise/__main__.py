@@ -43,10 +43,11 @@ class Tables:
             yield [name, _mean(runs, "method"), *(_mean(runs, "method", other) for other in others)]
 
     def votes(self) -> Iterator[list[Any]]:
-        yield ["data", "majority", "Snorkel", "Dawid-Skene", "auto", "auto with trusted rows"]
+        yield ["data", "majority", "Snorkel", "Dawid-Skene", "auto", "with trusted rows", "on the majority alone"]
         for name, runs in self._each(["trec_votes", "agnews_votes"]):
             peers = (_mean(runs, "label_model", peer) for peer in ("snorkel", "dawid_skene"))
-            yield [name, _mean(runs, "noisy"), *peers, _mean(runs, "votes"), _mean(runs, "votes", True)]
+            checked = _mean(runs, "votes", True), _mean(runs, "method")
+            yield [name, _mean(runs, "noisy"), *peers, _mean(runs, "votes"), *checked]
 
     def unlabelled(self) -> Iterator[list[Any]]:
         yield ["data", "200 labelled rows", "and the others unlabelled"]

@@ -18,7 +18,7 @@ def review_order(
     """Item numbers, most worth checking first. `suspicion` is -1 for an item without a label.
 
     The worst suspects resemble each other, and show only mistakes that the model sees already. So where rows can
-    be embedded, those come first that stand for many others, above all for doubtful ones, as no trusted row does yet.
+    be embedded, those come first that stand for many others. Favouring doubtful ones gave worse labels.
     """
     order = _unchecked(inputs, np.argsort(-suspicion, kind="stable"))
     if embed is None or not (labelled := suspicion[order] >= 0).any():
@@ -26,16 +26,14 @@ def review_order(
     candidates, trusted = _some(order[labelled]), _some(np.flatnonzero(inputs.trusted_rows() >= 0))
     vectors = embed(np.concatenate([candidates, trusted]))
     vectors = functional.normalize(vectors - vectors.mean(0), dim=1)
-    doubt = torch.from_numpy(suspicion[candidates])
-    weights = doubt + doubt.mean() + 1e-6
-    first = candidates[covering_order(vectors[: len(candidates)], weights.float(), vectors[len(candidates) :])]
+    first = candidates[covering_order(vectors[: len(candidates)], vectors[len(candidates) :])]
     return [*first.tolist(), *order[~np.isin(order, first)].tolist()]
 
 
-def covering_order(vectors: Tensor, weights: Tensor, chosen: Tensor) -> list[int]:
-    """Greedy facility location: each next vector most raises the weighted similarity of all to their nearest chosen."""
-    similarities = (vectors @ vectors.T + 1) * weights[:, None]
-    nearest = functional.pad((vectors @ chosen.T + 1) * weights[:, None], (0, 1)).amax(1, keepdim=True)
+def covering_order(vectors: Tensor, chosen: Tensor) -> list[int]:
+    """Greedy facility location: each next vector most raises the similarity of all to their nearest chosen one."""
+    similarities = vectors @ vectors.T + 1
+    nearest = functional.pad(vectors @ chosen.T + 1, (0, 1)).amax(1, keepdim=True)
     gains, order = (similarities - nearest).relu_().sum(0), []
     for _ in range(len(vectors)):
         order.append(best := int(gains.argmax()))

@@ -10,10 +10,9 @@ from hf_mtl.analysis.review import covering_order
 def test_each_next_row_is_the_one_that_trying_them_all_finds(seed, trusted):
     torch.manual_seed(seed)
     vectors, chosen = normalize(torch.randn(40 + trusted, 5).double(), dim=1).split([40, trusted])
-    weights = torch.rand(40).double()
-    order = covering_order(vectors, weights, chosen)
+    order = covering_order(vectors, chosen)
     assert sorted(order) == [*range(40)]
     for row in order[:12]:
-        covered = [(vectors @ torch.cat([chosen, one[None]]).T).amax(1) @ weights for one in vectors]
+        covered = [(vectors @ torch.cat([chosen, one[None]]).T).amax(1).sum() for one in vectors]
         assert covered[row] == pytest.approx(max(covered))
         chosen = torch.cat([chosen, vectors[[row]]])
