@@ -13,6 +13,7 @@ from ..tasks.votes import Votes
 _ROUNDS = 30
 _PRIOR_ACCURACY, _PRIOR_VOTES = 0.7, 4.0  # of a source, before its votes are seen
 _SMOOTHING_VOTES = 20.0  # with fewer, a source's mistakes are taken to be like the other sources'
+_TELLING_VOTES = 3  # sources with fewer may cast the same ones by chance
 _LEAST_EDGE = 0.05  # of a rule over guessing
 _TRUSTED_WEIGHT = 10.0  # a trusted unit is certain, where the sources' agreement may be a shared mistake
 
@@ -49,7 +50,10 @@ def label_set_posterior(votes: Votes, known: Tensor) -> Tensor:
     units = (votes.units[:, None] * width + torch.arange(width)).flatten()
     binary = Votes(units, votes.sources.repeat_interleave(width), votes.labels.flatten().long(), votes.names)
     found = class_posterior(binary, known.nan_to_num(-1).flatten().round().long(), 2)
-    return (found[:, 1] / found.sum(1)).view(-1, width)
+    applies = (found[:, 1] / found.sum(1)).view(-1, width)
+    # Where no vote can be contradicted, all doubt would be the prior's, and would put every absent label at 0.3.
+    is_contested = len(votes.units.unique()) < len(votes.units) or not known[votes.units].isnan().all()
+    return applies if is_contested else applies.round()
 
 
 class _Sources:
@@ -60,7 +64,10 @@ class _Sources:
         self._count, self._sources, self._labels = len(votes.names), pairs // classes, pairs % classes
         self.said = torch.eye(classes)[self._labels]  # [pairs, classes]
         self.is_rule = self._of_source(torch.ones(len(pairs), 1))[:, 0] == 1
-        self._coverage = torch.bincount(pair)[:, None] / units
+        sizes = torch.bincount(pair)
+        self._coverage = sizes[:, None] / units
+        # Among annotators, one with a few equal votes only looks like a rule. It counts towards their error rate.
+        self._is_crowd = ~self.is_rule | ((sizes < _SMOOTHING_VOTES) & ~self.is_rule.all())
         self._shares = 1 / _copies(votes, classes)[self._sources, None]
         places = torch.stack([votes.units, pair])
         cast = torch.sparse_coo_tensor(places, torch.ones(len(pair)), (units, len(pairs)), check_invariants=True)
@@ -84,7 +91,12 @@ class _Sources:
         counts = self._transposed @ beliefs
         seen, wrong = self._of_source(counts), (counts * (1 - said)).sum(1, keepdim=True)
         all_wrong = self._of_source(wrong)
-        accuracy = 1 - (all_wrong + (1 - _PRIOR_ACCURACY) * _PRIOR_VOTES) / (seen.sum(1, keepdim=True) + _PRIOR_VOTES)
+        judged = seen.sum(1, keepdim=True)
+        # A source that was seldom judged errs as often as the crowd does. Taken for worse than it is, it would lose
+        # all its votes for a rare class.
+        usual_error = _error_rate(wrong[self._is_crowd].sum(), counts[self._is_crowd].sum(), 1 - _PRIOR_ACCURACY)
+        expected_error = torch.where(judged < _SMOOTHING_VOTES, usual_error, 1 - _PRIOR_ACCURACY)
+        accuracy = 1 - _error_rate(all_wrong, judged, expected_error)
 
         # A rule that fires more often than its class occurs cannot be precise.
         precision = accuracy.minimum(prior[self._labels, None] / self._coverage).clamp(min=1 / classes + _LEAST_EDGE)
@@ -94,6 +106,10 @@ class _Sources:
         mistakes = _smoothed(wrong, all_wrong, normalize(pooled, p=1, dim=0)[self._labels])
         of_annotator = _smoothed(counts, seen, said * accuracy + (1 - said) * (1 - accuracy) * mistakes)
         return torch.where(self.is_rule[:, None], of_rule, of_annotator).clamp(min=1e-9)
+
+
+def _error_rate(wrong: Tensor, judged: Tensor, expected: Tensor | float) -> Tensor:
+    return (wrong + expected * _PRIOR_VOTES) / (judged + _PRIOR_VOTES)
 
 
 def _smoothed(count: Tensor, total: Tensor, expected: Tensor) -> Tensor:
@@ -106,4 +122,4 @@ def _copies(votes: Votes, classes: int) -> Tensor:
     codes = torch.randint(2**36, distinct.shape, generator=torch.Generator().manual_seed(0))
     digests = torch.zeros(len(votes.names), dtype=torch.int64).index_add_(0, votes.sources, codes[answers])
     _, group, sizes = torch.unique(digests, return_inverse=True, return_counts=True)
-    return sizes[group]
+    return torch.where(torch.bincount(votes.sources, minlength=len(digests)) < _TELLING_VOTES, 1, sizes[group])

@@ -57,6 +57,23 @@ def test_a_lone_vote_is_kept_even_for_a_rare_class():
     assert torch.equal(class_posterior(votes, unknown(truth), 2).argmax(1), votes.labels)
 
 
+def test_annotators_whom_no_trusted_row_covers_keep_their_votes_for_a_rare_class():
+    votes, truth = crowd([0.97] * 1000, 1, classes=2, rows=3000, shares=[0.9, 0.1])
+    found = class_posterior(votes, torch.where(torch.arange(3000) < 100, truth, -1), 2)
+    assert accuracy(found[truth == 1], truth[truth == 1]) > 0.85
+
+
+def test_annotators_with_one_vote_each_are_not_copies_of_each_other():
+    labels = np.tile([0, 0, 1, 1, 1, 0], 20)
+    found = class_posterior(as_votes(np.arange(120) // 3, np.arange(120), labels), torch.full((40,), -1), 2)
+    assert found.argmax(1).tolist() == [0, 1] * 20
+
+
+def test_label_sets_that_nothing_contradicts_are_taken_as_they_are():
+    said = torch.eye(4)
+    assert torch.equal(label_set_posterior(as_votes(range(4), [0] * 4, said), torch.full((4, 4), torch.nan)), said)
+
+
 def test_the_text_exposes_a_spammer_whom_nobody_overlaps():
     votes, truth = crowd([0.95, 0.95, 0.25], 1)
     found = class_posterior(votes, unknown(truth), 4, (3 * soft(truth, 4)).log_softmax(1)).amax(1)
