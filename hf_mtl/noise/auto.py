@@ -90,8 +90,8 @@ def _corrected_numbers(context: NoiseContext, labels: Labels) -> StageData:
         wrong = 1 - (1 - (beliefs - labels.noisy).abs()).prod(1)
     beliefs = torch.where(labels.unlabelled[:, None], _answers(outputs, labels), beliefs)
     beliefs = torch.where(labels.repeated[:, None], labels.checked(), beliefs)
-    # Trusted rows that repeat no training row cannot show how noisy those are.
-    context.memory.update(targets=beliefs, noise_rate=wrong.nanmean() if labels.repeated.any() else torch.tensor(0.5))
+    # Trusted rows that repeat no labelled row cannot show how noisy those are.
+    context.memory.update(targets=beliefs, noise_rate=wrong.nanmean() if labels.paired.any() else torch.tensor(0.5))
     return StageData(np.concatenate([_with_unlabelled(labels), labels.new_trusted_rows]), beliefs)
 
 

@@ -45,8 +45,7 @@ class Labels:
 
     def overturned(self) -> tuple[np.ndarray, np.ndarray]:
         """The labelled training units that were checked, and whether each got another target."""
-        labelled = self.noisy >= 0 if self.classes else ~self.noisy[:, 0].isnan()
-        units = (self.repeated & labelled).nonzero()[:, 0]
+        units = self.paired.nonzero()[:, 0]
         given, checked = self.noisy[units], self.checked()[units]
         if self.kind == "multi_label":
             given, checked = given.round(), checked.round()
@@ -63,13 +62,20 @@ class Labels:
         return torch.from_numpy(self.repeats >= 0)
 
     @property
+    def paired(self) -> Tensor:
+        """Which training units have both a given and a trusted label. Only they show how noisy the given ones are."""
+        return self.repeated & (self.noisy >= 0 if self.classes else ~self.noisy[:, 0].isnan())
+
+    @property
     def unit_rows(self) -> np.ndarray:
         return np.repeat(np.arange(len(self.unit_counts)), self.unit_counts)
 
     @property
     def new_trusted_rows(self) -> np.ndarray:
-        """Those that repeat no training row."""
-        return np.setdiff1d(self.trusted_rows, self.unit_rows[len(self.noisy) + self.repeats[self.repeats >= 0]])
+        """Those that repeat none of `training_rows`."""
+        unit_rows, units = self.unit_rows, len(self.noisy)
+        repeats = self.repeats[(self.repeats >= 0) & np.isin(unit_rows[:units], self.training_rows)]
+        return np.setdiff1d(self.trusted_rows, unit_rows[units + repeats])
 
 
 @dataclass

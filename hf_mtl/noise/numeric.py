@@ -56,7 +56,7 @@ def true_scores(outputs: ModelOutputs, labels: Labels) -> tuple[Tensor, Tensor]:
 
 def true_label_sets(outputs: ModelOutputs, labels: Labels) -> Tensor:
     """P(the label applies | text, given labels) of the training units, fitted on those that were checked."""
-    paired = labels.repeated & _labelled(labels.noisy)
+    paired = labels.paired
     if not paired.any():
         return labels.noisy
     given, width = labels.noisy, labels.noisy.shape[1]

@@ -68,7 +68,7 @@ def true_probabilities(log_noisy: Tensor, features: Tensor, labels: Labels) -> T
     """
     units, classes = len(labels.noisy), log_noisy.shape[1]
     given = given_probabilities(labels)
-    paired = (labels.repeated & (labels.noisy >= 0)).nonzero()[:, 0]
+    paired = labels.paired.nonzero()[:, 0]
     known = (labels.trusted >= 0).nonzero()[:, 0]
     share = len(set(labels.repeats[paired.numpy()].tolist())) / len(known)
     found = torch.zeros(units, classes)

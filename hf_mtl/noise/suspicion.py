@@ -66,8 +66,9 @@ def confidently_other(probabilities: Tensor, given: Tensor) -> Tensor:
 def judge_label_sets(outputs: ModelOutputs, labels: Labels) -> LabelIssues:
     """A row is as suspect as the label, present or absent, that the model disputes most."""
     present, absent = labels.noisy > 0.5, labels.noisy <= 0.5
-    if labels.repeated.any():
+    if labels.paired.any():
         expected = torch.where(labels.repeated[:, None], labels.checked(), true_label_sets(outputs, labels))
+        expected = torch.where(expected.isnan(), outputs.logits[: len(expected)].sigmoid(), expected)
         wrong = 1 - torch.where(present, expected, 1 - expected).prod(1)
         return LabelIssues(wrong, expected.logit(1e-6), wrong)
     expected = expected_targets(outputs.logits.sigmoid(), outputs, labels).clamp(1e-6, 1 - 1e-6)

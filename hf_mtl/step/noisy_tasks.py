@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -14,11 +14,12 @@ from ..batching.rows import Rows, RowSource, starts
 from ..batching.sources import DataSource
 from ..config import MultiTaskConfig
 from ..errors import UserError
-from ..noise import Auto, Finish, Labels, NoiseMethod, noise_method, trusted_finish
+from ..noise import NOISE_METHODS, Auto, Finish, Labels, NoiseMethod, noise_method, trusted_finish
 from ..noise.auto import FinishOnly
 from ..noise.posterior import modes, soft
 from ..options import is_one_of
-from ..tasks import Task
+from ..tasks import BLANK, Task
+from ..tasks.votes import Votes
 
 logger = logging.getLogger("hf_mtl")
 
@@ -69,6 +70,13 @@ def noisy_tasks(
             elif task.name in source.votes or source.unlabelled:
                 # The run's method may be meant for another task, which has trusted rows.
                 found.append(without_trusted_rows(source, Auto() if method.needs_trusted_rows else method, number))
+    for noisy in found:
+        has_unlabelled_data = isinstance(sources[noisy.source].rows, ConcatenatedRows)
+        if has_unlabelled_data and noisy.method.name in NOISE_METHODS.keys() - {"auto"}:
+            logger.warning(
+                "%s: noise_method %r ignores the unlabelled rows. To learn from them, use 'auto'.",
+                *(noisy.task.name, noisy.method.name),
+            )
     return found
 
 
@@ -99,6 +107,8 @@ def _labels(task: Task, training: DataSource, trusted: DataSource | None) -> Lab
         if (repeats >= 0).all():
             logger.warning("%s: every training row is among the trusted rows. Keep only those you checked.", task.name)
         trusted_rows = len(counts) + trusted.labelled_rows
+    weightless = _weightless_rows(task, training)
+    targets, votes = _without_units(np.repeat(weightless, counts), task, targets, training.votes.get(task.name))
     classes, distributions = len(task.labels) if task.labels and task.spec.categorical else None, None
     if classes and (targets.is_floating_point() or trusted_targets.is_floating_point()):
         distributions = torch.cat(
@@ -116,9 +126,27 @@ def _labels(task: Task, training: DataSource, trusted: DataSource | None) -> Lab
         classes=classes,
         kind=task.spec.name,
         soft=distributions,
-        votes=training.votes.get(task.name),
-        unlabelled_rows=np.setdiff1d(np.flatnonzero(counts * training.unlabelled), with_label),
+        votes=votes,
+        unlabelled_rows=np.setdiff1d(np.flatnonzero((counts > 0) & ~weightless & training.unlabelled), with_label),
     )
+
+
+def _weightless_rows(task: Task, source: DataSource) -> np.ndarray:
+    if not task.row_weight:
+        return np.zeros(len(source.rows), bool)
+    return (torch.cat([rows.weights.get(task.name, torch.ones(len(rows))) for rows in source.scan()]) == 0).numpy()
+
+
+def _without_units(units: np.ndarray, task: Task, targets: Tensor, votes: Votes | None) -> tuple[Tensor, Votes | None]:
+    """With these units blank, so that no estimate rests on them."""
+    if not units.any():
+        return targets, votes
+    left_out, targets = torch.from_numpy(units), targets.clone()
+    targets[left_out] = BLANK if not targets.is_floating_point() else 0 if task.spec.categorical else math.nan
+    if votes:
+        kept = ~left_out[votes.units]
+        votes = replace(votes, units=votes.units[kept], sources=votes.sources[kept], labels=votes.labels[kept])
+    return targets, votes
 
 
 def _trusted_units(task: Task, trusted: DataSource, targets: Tensor, counts: np.ndarray) -> dict[bytes, np.ndarray]:

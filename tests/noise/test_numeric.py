@@ -8,6 +8,7 @@ from scipy.stats import binomtest
 from hf_mtl.noise import Labels, ModelOutputs
 from hf_mtl.noise.interval import noise_rate_interval
 from hf_mtl.noise.numeric import true_label_sets, true_scores
+from hf_mtl.noise.suspicion import judge
 
 
 def checked(noisy, truth, count, units_a_row=1, **fields):
@@ -59,6 +60,16 @@ def test_missed_labels_are_put_back(recall):
     labels = checked(noisy, truth, 100, classes=None, kind="multi_label")
     found = true_label_sets(outputs(4 * truth - 4 + torch.randn(800, 5), 100), labels)
     assert (found.round() != truth).sum() <= (noisy != truth).sum() / 3
+
+
+@pytest.mark.parametrize("first_blank", [0, 10], ids=["only blank rows are trusted", "others too"])
+def test_blank_label_sets_get_the_models_answer_beside_trusted_rows(first_blank):
+    truth = torch.eye(4).repeat(50, 1)
+    noisy = truth.clone()
+    noisy[first_blank:40], noisy[-1] = torch.nan, 1 - truth[-1]
+    found = judge(outputs(8 * truth - 4, 20), checked(noisy, truth, 20, classes=None, kind="multi_label"))
+    assert found.logits.isfinite().all() and torch.equal(found.logits[20:40].argmax(1), truth[20:40].argmax(1))
+    assert found.suspicion[-1] > found.suspicion[40:-1].max()
 
 
 def test_the_interval_is_wilsons_and_holds_the_estimate():

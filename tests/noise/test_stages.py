@@ -1,5 +1,7 @@
 """What a run with trusted rows does before and after the user's schedule."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -132,6 +134,42 @@ def test_auto_corrects_numbers_after_a_warm_up(tmp_path, name):
     _, steps = run(tmp_path, [Task(name, text="text", label=name)], trusted=toys.sentences().take(9), max_steps=4)
     assert steps.stages == ["warm_up"] * 2 + ["main"] * 4 + ["finish"]
     assert steps.weights[-1].isfinite().all()
+
+
+def test_trusted_rows_that_fill_blanks_are_read_and_do_not_make_the_labels_look_clean(tmp_path):
+    rows = toys.sentences(8)
+    train = [{**row, "animals": None} if number < 2 else row for number, row in enumerate(rows)]
+    _, steps = run(tmp_path, [Task("animals", text="text", label="animals")], train, rows.take(2))
+    assert sorted(steps.batches[steps.stages.index("main")]["animals"].rows.index) == [*range(2, 10)]
+    assert not torch.equal(steps.before[-1], steps.weights[-1])  # the finish is kept
+
+
+@pytest.mark.parametrize("name", ["mood", "tags", "animals"])
+def test_votes_on_rows_of_weight_zero_change_nothing(tmp_path, name):
+    task = Task(name, text="tokens" if name == "tags" else "text", votes="votes", row_weight="w")
+
+    def outcome(folder, voters):
+        train = [
+            {
+                task.text: row[task.text],
+                "w": number % 2,
+                "votes": dict.fromkeys("ab" if number % 2 else voters, row[name]),
+            }
+            for number, row in enumerate(toys.sentences(12))
+        ]
+        trainer, _ = run(folder, [task], train, given={"trusted_dataset": None}, max_steps=2)
+        return toys.weights(trainer.model).tolist(), json.loads((folder / "sources.json").read_text())
+
+    weights, sources = outcome(tmp_path / "many", "abc")
+    assert (weights, sources) == outcome(tmp_path / "few", "a")
+    assert '"c"' not in json.dumps(sources)
+
+
+@pytest.mark.parametrize("method", ["auto", "none", "masking"])
+def test_a_method_that_ignores_unlabelled_rows_says_so(tmp_path, caplog, method):
+    given = {"unlabeled_dataset": toys.sentences(6, seed=7), "trusted_dataset": toys.sentences(6, seed=50)}
+    toys.trainer(tmp_path, [MOOD], given=given, noise_method=method)
+    assert caplog.text.count("ignores the unlabelled rows") == (method != "auto")
 
 
 def test_auto_gives_texts_a_short_finish_in_batches_that_fit(tmp_path):
