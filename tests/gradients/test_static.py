@@ -136,6 +136,36 @@ def test_the_backbones_operator_calls_do_not_grow_with_the_tasks(tmp_path):
     assert counts[0] == counts[1]
 
 
+def test_a_replayed_step_calls_fewer_operators_than_a_stock_pass(tmp_path):
+    """Four tasks, against one padded batch of the stock model with one head."""
+    steps = Steps(toys.trainer(tmp_path, model=toys.backbone(num_hidden_layers=4), per_device_train_batch_size=2))
+    combiner, step = steps.combiner(steps.objective(Speedups(graphs=True))), steps.draw()
+    steps.update(combiner, step)
+    steps.model.zero_grad()
+    with Calls() as ours:
+        combiner.run(step, {})
+    stock = steps.model.head("mood").with_backbone()
+    batch = reference.stock_batch(steps.model.task("mood"), toys.sentences(8), toys.tokenizer())
+    with Calls() as theirs:
+        stock(**batch).loss.backward()
+    assert len(ours.calls) < len(theirs.calls)
+
+
+def test_a_batch_too_large_to_pad_takes_buckets(tmp_path, monkeypatch):
+    monkeypatch.setattr(static, "_MOST_PADDED_TOKENS", 0)
+    steps = Steps(toys.trainer(tmp_path, per_device_train_batch_size=2))
+    step, objectives = steps.draw(), [steps.objective(Speedups(graphs=True)), steps.objective()]
+    assert toys.relative_error(*(steps.update(steps.combiner(own), step) for own in objectives)) < 1e-5
+    assert not Graphs.replays
+
+
+def test_a_compiler_that_cannot_be_used_is_named(tmp_path, caplog):
+    model = toys.trainer(tmp_path, toys.four_tasks()[:1], model=toys.backbone("mpnet")).model
+    plain = OnePassEngine(model)
+    assert with_speedups(model, plain, nullcontext, ProcessGroup(), compiler={"backend": "inductor"}) is plain
+    assert "attention with a bias. So torch_compile has no effect." in caplog.text
+
+
 def test_the_backbone_compiles_into_one_graph(tmp_path, monkeypatch, caplog):
     """Through the launcher's settings. The backend traces forward and backward, but builds no kernels."""
     monkeypatch.setattr("hf_mtl.step.speedups.offered", lambda device, dtype: None)
