@@ -10,7 +10,7 @@ from torch import Tensor
 from .base import Labels, ModelOutputs, NoiseContext, NoiseMethod, NoNoiseMethod, StageData, StageName
 from .features import unit_features
 from .finish import trusted_and_stand_ins
-from .numeric import true_label_sets, true_scores
+from .numeric import expected_targets, true_label_sets, true_scores
 from .posterior import (
     given_probabilities,
     noisy_log_probabilities,
@@ -84,7 +84,7 @@ def _sure_part(labels: Labels) -> Tensor:
 def _corrected_numbers(context: NoiseContext, labels: Labels) -> StageData:
     outputs = context.predict(features=labels.kind == "regression")
     if labels.kind == "regression":
-        beliefs, wrong = true_scores(outputs, labels)
+        beliefs, wrong = true_scores(expected_targets(outputs.logits, outputs, labels), labels)
     else:
         beliefs = true_label_sets(outputs, labels)
         wrong = 1 - (1 - (beliefs - labels.noisy).abs()).prod(1)

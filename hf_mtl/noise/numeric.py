@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Normal
@@ -27,31 +28,48 @@ def expected_targets(predicted: Tensor, outputs: ModelOutputs, labels: Labels) -
     return expected[:units]
 
 
-def true_scores(outputs: ModelOutputs, labels: Labels) -> tuple[Tensor, Tensor]:
+def true_scores(expected: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
     """Each training unit's expected true score, and the probability that its given one is wrong. NaN if blank.
 
-    A right score lies near the model's, and a wrong one is spread like all scores. The trusted units then correct what
-    that leaves, such as an annotator's bias.
+    A wrong score gives way to the `expected` one. The trusted units then correct what that leaves, such as a bias.
     """
     labelled = _labelled(labels.noisy)
     given, checked, paired = labels.noisy[labelled, 0], labels.checked()[labelled, 0], labels.repeated[labelled]
     scale = float(given.std(correction=0)) or 1.0
-    predicted = expected_targets(outputs.logits, outputs, labels)[labelled, 0]
+    predicted = expected[labelled, 0]
     overruled = ~torch.isclose(checked, given)[paired]
+    # On either scale alone, the mere shape of some distributions passes for noise.
+    scales = ((given - given.mean()) / scale, (predicted - given.mean()) / scale), _normal_scores(given, predicted)
+    wrong = torch.minimum(*(_unrelated(*pair, overruled) for pair in scales))
     inputs = torch.stack([(predicted - predicted.mean()) / scale, torch.ones_like(given)], 1)
-    anywhere, wrong = Normal(given.mean(), scale).log_prob(given), torch.full_like(given, 0.2)
-    for _ in range(_ROUNDS):
-        mean = inputs @ _least_squares(inputs, given - given.mean(), 1 - wrong) + given.mean()
-        spread = ((given - mean).square() @ (1 - wrong) / (1 - wrong).sum()).sqrt().clamp(min=1e-3 * scale)
-        rate = (overruled.sum() + _SHRINKAGE * wrong.mean()) / (len(overruled) + 1)
-        log_odds = rate.logit(1e-6) + anywhere - Normal(mean, spread).log_prob(given)
-        wrong = log_odds.sigmoid().clamp(max=1 - 1e-6)
+    mean = inputs @ _least_squares(inputs, given - given.mean(), 1 - wrong) + given.mean()
     guess = torch.lerp(given, mean, wrong)
     inputs = torch.cat([inputs, torch.stack([given - guess, guess - guess.mean()], 1) / scale], 1)
     guess += inputs @ _least_squares(inputs[paired], (checked - guess)[paired], torch.ones(len(overruled)), penalty=10)
     found = torch.full((2, len(labelled)), math.nan)
     found[:, labelled] = torch.stack([guess, wrong])
     return found[0, :, None], found[1]
+
+
+def _normal_scores(given: Tensor, predicted: Tensor) -> tuple[Tensor, Tensor]:
+    """Both on the scale on which `given` is standard normal."""
+    shuffled = torch.randperm(len(given), generator=torch.Generator().manual_seed(0))
+    ranks = shuffled[given[shuffled].argsort(stable=True)].argsort()  # ties in random order
+    scores = torch.special.ndtri((ranks.double() + 0.5) / len(given)).float()
+    values, levels, counts = given.unique(return_inverse=True, return_counts=True)
+    return scores, torch.from_numpy(np.interp(predicted, values, torch.bincount(levels, scores) / counts)).float()
+
+
+def _unrelated(scores: Tensor, predicted: Tensor, overruled: Tensor) -> Tensor:
+    """The probability that a score is drawn like all scores, and not near the model's. By expectation maximisation."""
+    inputs, wrong = torch.stack([predicted, torch.ones_like(scores)], 1), torch.full_like(scores, 0.2)
+    for _ in range(_ROUNDS):
+        mean = inputs @ _least_squares(inputs, scores, 1 - wrong)
+        spread = ((scores - mean).square() @ (1 - wrong) / (1 - wrong).sum()).sqrt().clamp(min=1e-3)
+        rate = (overruled.sum() + _SHRINKAGE * wrong.mean()) / (len(overruled) + 1)
+        log_odds = rate.logit(1e-6) + Normal(0, 1).log_prob(scores) - Normal(mean, spread).log_prob(scores)
+        wrong = log_odds.sigmoid().clamp(max=1 - 1e-6)
+    return wrong
 
 
 def true_label_sets(outputs: ModelOutputs, labels: Labels) -> Tensor:

@@ -11,6 +11,7 @@ from .numeric import expected_targets, true_label_sets, true_scores
 from .posterior import noisy_log_probabilities, normalised, soft, true_probabilities, with_trusted
 from .sources import aggregated
 
+_FAR = 4.5  # median deviations, which are three standard ones
 _SURE = 0.7  # a model that has seen a wrong label is seldom as sure there as on its average row
 
 
@@ -80,11 +81,14 @@ def judge_label_sets(outputs: ModelOutputs, labels: Labels) -> LabelIssues:
 
 
 def judge_numbers(outputs: ModelOutputs, labels: Labels) -> LabelIssues:
-    expected, wrong = true_scores(outputs, labels)
+    """A score far from the expected one is suspect even if, on a scale with a long tail, it is not counted as wrong."""
+    predicted = expected_targets(outputs.logits, outputs, labels)
+    _, wrong = true_scores(predicted, labels)
+    distances = (predicted - labels.noisy)[:, 0].square()
+    suspicion = (wrong + distances / (distances + _FAR**2 * distances.nanmedian() + 1e-30)) / 2
     checked, overturned = labels.overturned()
-    wrong[checked] = torch.from_numpy(overturned).float()
-    expected = torch.where(expected.isnan(), outputs.logits[: len(expected)], expected)
-    return LabelIssues(wrong, torch.where(labels.repeated[:, None], labels.checked(), expected), wrong)
+    wrong[checked] = suspicion[checked] = torch.from_numpy(overturned).float()
+    return LabelIssues(suspicion, torch.where(labels.repeated[:, None], labels.checked(), predicted), wrong)
 
 
 _JUDGES = {

@@ -31,24 +31,29 @@ def test_swapped_scores_are_counted_and_corrected(rate, count):
     truth = 1000 + 50 * torch.rand(2000, 1)
     noisy = torch.where(torch.rand(2000, 1) < rate, truth[torch.randperm(2000)], truth)
     labels = checked(noisy, truth, count, classes=None, kind="regression")
-    found, wrong = true_scores(outputs(truth + 4 * torch.randn(2000, 1), count), labels)
+    found, wrong = true_scores(truth + 4 * torch.randn(2000, 1), labels)
     assert wrong.mean().item() == pytest.approx(rate, abs=0.06)
-    assert (found - truth).square().mean() < 0.2 * (noisy - truth).square().mean() + 0.1
+    assert (found - truth).square().mean() < 0.2 * (noisy - truth).square().mean() + truth.var() / 200
 
 
 @pytest.mark.parametrize("skill", [0.0, 0.5, 2.0])
-def test_right_ratings_on_a_coarse_scale_are_not_taken_for_noise(skill):
+@pytest.mark.parametrize("scale", ["coarse", "skewed", "mostly zeros"])
+def test_right_scores_are_not_taken_for_noise_on_any_scale(skill, scale):
     torch.manual_seed(0)
-    truth = torch.randint(1, 6, (2000, 1)).float()
+    draws = torch.randn(2000, 1)
+    truth = {"coarse": draws.round().clamp(-2, 2), "skewed": draws.exp(), "mostly zeros": (draws - 1).relu()}[scale]
     labels = checked(truth, truth, 0, classes=None, kind="regression")
-    assert true_scores(outputs(skill * truth + torch.randn(2000, 1), 0), labels)[1].mean() < 0.05
+    assert (
+        true_scores(truth.mean() + truth.std() * (skill * draws + torch.randn(2000, 1)) / (1 + skill), labels)[1].mean()
+        < 0.05
+    )
 
 
 def test_trusted_rows_remove_a_bias_of_all_scores():
     torch.manual_seed(0)
     truth = torch.randn(500, 1)
     labels = checked(truth + 1, truth, 100, classes=None, kind="regression")
-    found, _ = true_scores(outputs(truth + 1 + torch.randn(500, 1) / 2, 100), labels)
+    found, _ = true_scores(truth + 1 + torch.randn(500, 1) / 2, labels)
     assert (found - truth).abs().mean() < 0.2
 
 
