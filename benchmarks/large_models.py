@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Trainer
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaModel, Trainer
 from transformers.utils import is_flash_attn_2_available
 lazy import trl
 
@@ -20,6 +20,7 @@ from .timing import compare
 
 _LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
 _LLAMA_1B |= {"num_key_value_heads": 8, "vocab_size": 128_256}
+_DECODER_PEERS = {"loop": 2, "trl": 1}  # and our target against each
 _SMOKE_LLAMA = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
@@ -54,8 +55,13 @@ def _padding_free(workload: DecoderWorkload, arguments: dict[str, Any]) -> Train
 
 def build(name: str, workload: DecoderWorkload, arguments: dict[str, Any]) -> Trainer:
     name, _, setting = name.partition("/")
-    arguments = arguments | {"torch_compile": setting == "compiled"}
-    return _padding_free(workload, arguments) if name == "trl" else one_head.build(name, workload, arguments)
+    if name not in _DECODER_PEERS:
+        return one_head.build(name, workload, arguments | {"torch_compile": setting == "compiled"})
+    trainer = _padding_free(workload, arguments) if name == "trl" else one_head.build(name, workload, arguments)
+    if setting == "compiled":  # with symbolic shapes, so that a batch of another length needs no new graph
+        [backbone] = (module for module in trainer.model.modules() if isinstance(module, LlamaModel))
+        backbone.compile(dynamic=True)
+    return trainer
 
 
 def save_random_decoder(folder: Path, settings: Settings) -> None:
@@ -72,10 +78,12 @@ def decoder(settings: Settings) -> Iterator[str]:
     schedule, size = settings.schedule(15, 30), settings.batch_size
     sets = ("agnews_crowd", "rte", "mrpc", "sst2")
     tasks = [one_head.task_rows(name, schedule.steps * size, label="text", classes=False) for name in sets]
-    ours = ["projection"] + ["projection/compiled"] * (not settings.smoke)
+    suffixes = [""] if settings.smoke else ["", "/compiled"]
+    ours = [f"projection{suffix}" for suffix in suffixes]
+    targets = {peer + suffix: target for peer, target in _DECODER_PEERS.items() for suffix in suffixes}
     with tempfile.TemporaryDirectory() as folder:
         save_random_decoder(Path(folder), settings)
         workload = DecoderWorkload(folder, tasks, schedule.steps, size, settings.max_length, "causal_lm")
-        timings = compare(build, [*ours, "loop", "trl"], workload, schedule, settings.rounds)
-    table = tables.training_table(timings, {name: {"loop": 2, "trl": 1} for name in ours}, len(tasks))
+        timings = compare(build, [*ours, *targets], workload, schedule, settings.rounds)
+    table = tables.training_table(timings, dict.fromkeys(ours, targets), len(tasks))
     yield f"{tables.heading('Four tasks with LoRA', replace(workload, model='A random Llama'), schedule)}\n\n{table}"
