@@ -33,6 +33,10 @@ class LoopEngine:
             _backpropagate([loss for loss in losses if loss.slot == slot], last=slot == slots[-1])
             self._collect(store, slot)
 
+    def release(self) -> bool:
+        """Give up the memory that is kept between steps for speed alone. Returns whether there was any."""
+        return False
+
     def _collect(self, store: GradientStore, slot: int) -> None:
         for parameter in self.parameters:
             if parameter.grad is not None:

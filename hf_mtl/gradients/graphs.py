@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import kernels
 from .segments import Unsplittable
 
-_HEADROOM = 4  # graphs keep their memory, so the activations must fit this often into what is free
+_HEADROOM = 4  # graphs keep their memory, so it must fit this often into what is free, as must a new pass
 
 
 class CudaGraphs:
@@ -22,6 +22,7 @@ class CudaGraphs:
         self._device = device
         self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
+        self.kept_bytes = 0  # in the pool, which nothing else can use. It grows whenever a new shape does not fit.
 
     @contextmanager
     def warming_up(self, *, may_wait: bool) -> Iterator[None]:
@@ -38,6 +39,7 @@ class CudaGraphs:
             current.wait_stream(self._stream)
 
     def free_bytes(self) -> int:
+        """With what is idle in the pool."""
         cached = torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
         return torch.cuda.mem_get_info(self._device)[0] + cached
 
@@ -51,7 +53,9 @@ class CudaGraphs:
             undo.enter_context(torch.cuda.stream(torch.cuda.current_stream()))  # a failed capture leaves its own set
             # Other threads, such as NCCL's watchdog, go on using CUDA meanwhile.
             with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                reserved = torch.cuda.memory_reserved(self._device)
                 result = run()
+                self.kept_bytes += torch.cuda.memory_reserved(self._device) - reserved
         return graph.replay, result
 
 
@@ -62,6 +66,7 @@ class RecordedPass:
         forward: From the `inputs` to the output.
         backward: Takes that output, its gradient and the slots' ends, and adds to the store. Returns the parameters
             that it reached.
+        spare_bytes: Free memory that is yet to be taken by others.
     """
 
     def __init__(
@@ -71,24 +76,25 @@ class RecordedPass:
         backward: Callable[[Tensor, Tensor, Tensor], set[Tensor]],
         inputs: Sequence[Tensor],
         slots: int,
+        spare_bytes: int,
     ) -> None:
         device = inputs[0].device
         self._inputs = [tensor.clone() for tensor in inputs]
-        self._ends = torch.zeros(slots, dtype=torch.int32, device=device)
+        self._ends = torch.ones(slots, dtype=torch.int32, device=device)
         # These passes leave no trace: they add gradients of zero, and their dropout is drawn again.
         with kernels.keeping_random_state(device):
             for may_wait in (True, False):  # the first may compile, and tune kernels
                 free = graphs.free_bytes()
+                if _HEADROOM * graphs.kept_bytes > free - spare_bytes:
+                    raise Unsplittable("too little memory is free")
                 with graphs.warming_up(may_wait=may_wait):
                     output = forward(*self._inputs)
                     held = free - graphs.free_bytes()
                     backward(output, torch.zeros_like(output), self._ends)
-                shape, dtype = output.shape, output.dtype
                 del output
-                if _HEADROOM * held > free:
+                if _HEADROOM * held > free - spare_bytes:
                     raise Unsplittable("too little memory is free")
-            self._gradient = torch.zeros(shape, dtype=dtype, device=device)
-            self._forward, output = graphs.capture(lambda: forward(*self._inputs))
+            self._forward, (output, self._gradient) = graphs.capture(lambda: _with_gradient(forward(*self._inputs)))
             self._backward, self.reached = graphs.capture(lambda: backward(output, self._gradient, self._ends))
         self._output = output.detach()  # which lets other graphs use the activations' memory
 
@@ -102,6 +108,11 @@ class RecordedPass:
         self._gradient.copy_(gradient)
         self._ends.copy_(ends)
         self._backward()
+
+
+def _with_gradient(output: Tensor) -> tuple[Tensor, Tensor]:
+    """Within a capture, so that its memory counts as the graphs'."""
+    return output, torch.zeros_like(output)
 
 
 class Replay(torch.autograd.Function):

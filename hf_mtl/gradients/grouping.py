@@ -40,6 +40,11 @@ class SlotGroups:
         tokens = torch.arange(self._tokens, dtype=self._ends.dtype, device=self._ends.device)
         return torch.searchsorted(self._ends, tokens, right=True).clamp_(max=len(self._ends) - 1)
 
+    @cached_property
+    def _is_empty(self) -> Tensor:
+        """[slots, 1, 1]"""
+        return (functional.pad(self._ends[:-1], (1, 0)) == self._ends)[:, None, None]
+
     def _mask(self, dtype: torch.dtype) -> Tensor:
         """[tokens, slots]"""
         if dtype not in self._masks:
@@ -65,7 +70,9 @@ class SlotGroups:
         if slots == 1:
             totals.add_(left.T @ right)
         elif self._grouped_mm and left.dtype == torch.bfloat16 and m % _GROUPED_WIDTH == n % _GROUPED_WIDTH == 0:
-            totals.add_(functional.grouped_mm(left.contiguous().T, right.contiguous(), offs=self._ends))
+            products = functional.grouped_mm(left.contiguous().T, right.contiguous(), offs=self._ends)
+            # Some GPUs leave garbage for an empty group, which in a probe may happen to be zero.
+            totals.add_(products.masked_fill_(self._is_empty, 0))
         elif self._tokens * totals.numel() <= _MASKED_PRODUCT.get(left.dtype, 0):
             if m > n:  # it is the narrower side that is copied for each slot
                 totals, left, right = totals.mT, right, left

@@ -1,7 +1,8 @@
 """The one-pass engine for a backbone whose inputs have few shapes, so that it can be compiled and replayed."""
 
+import gc
 import logging
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
@@ -23,6 +24,7 @@ from .store import GradientStore
 logger = logging.getLogger("hf_mtl")
 
 _MOST_GRAPHS = 64
+_OPTIMIZER_COPIES = 3  # of the trained weights, made only after the first pass: their gradient and two moments
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,21 @@ class Speedups:
 
 
 def has_hooks(modules: Sequence[nn.Module]) -> bool:
-    return any(m._forward_pre_hooks or m._forward_hooks or m._backward_pre_hooks or m._backward_hooks for m in modules)
+    return bool(nn.modules.module._has_any_global_hook()) or any(
+        m._forward_pre_hooks or m._forward_hooks or m._backward_pre_hooks or m._backward_hooks for m in modules
+    )
+
+
+def _attention_kernels() -> tuple[bool, ...]:
+    """Which are allowed. Each has its own dropout, and neither a graph nor a compiled pass notices a change."""
+    cuda = torch.backends.cuda
+    return cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
+
+
+def _settings(module: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
+    """Where it keeps numbers that a callback may change, such as its mode, its dropout and LoRA's scale."""
+    for holder in (vars(module), *(value for value in vars(module).values() if type(value) is dict)):
+        yield from ((holder, name) for name, value in holder.items() if isinstance(value, int | float))
 
 
 class StaticEngine(OnePassEngine):
@@ -49,8 +65,10 @@ class StaticEngine(OnePassEngine):
         self.tables = []  # to find the rows that a step used, one would have to wait for the device
         self._faster_forwards = self._forwards  # a graph cannot leave anything to `.grad`
         self._modules = list(backbone.modules())
-        self._weights = [*backbone.parameters(), *backbone.buffers()]
-        self._device = self._weights[0].device
+        self._weights = [held for module in self._modules for held in (module._parameters, module._buffers) if held]
+        self._settings = [place for module in self._modules for place in _settings(module)]
+        self._attention_kernels = _attention_kernels()
+        self._device = next(backbone.parameters()).device
         self._handles = {rule: compiling.Handle(partial(self._capture_static, rule)) for rule in self._rules}
         self._store: GradientStore | None = None  # during `backward`
         self._static_row_ids = self._row_ids
@@ -63,6 +81,13 @@ class StaticEngine(OnePassEngine):
         self._graphs = CudaGraphs(self._device) if speedups.graphs else None
         self._compiled = cache(partial(compiling.compiled, options=speedups.compiler or {}))
 
+    def release(self) -> bool:
+        had_graphs = any(isinstance(recorded, RecordedPass) for recorded in self.recorded.values())
+        self._graphs, self.recorded = None, {}
+        if had_graphs:
+            gc.collect()
+        return had_graphs
+
     def backward(self, forward: Forward, store: GradientStore) -> None:
         store.zero_unwritten()
         self._store = store
@@ -70,13 +95,13 @@ class StaticEngine(OnePassEngine):
             with compiling.keeping_activations() if self.speedups.compiler else nullcontext():
                 super().backward(forward, store)
         finally:
-            self._store, self._losses = None, ()
+            self._store, self._losses, self._receive = None, (), None
 
     def run(self, function: Callable[..., Tensor], inputs: Sequence[Tensor], constants: tuple[Hashable, ...]) -> Tensor:
         """`function(*inputs, *constants)`, which runs the backbone on the tokens whose rows were just marked."""
         self._static_row_ids = self._row_ids
         store = self._store
-        if store is None or has_hooks(self._modules):
+        if store is None or has_hooks(self._modules) or _attention_kernels() != self._attention_kernels:
             return function(*inputs, *constants)
         call = partial(self._call, self._compiled(function) if self.speedups.compiler else function, constants)
         recorded = self._recorded(call, inputs, (function, constants), store)
@@ -121,14 +146,14 @@ class StaticEngine(OnePassEngine):
         if self._graphs is None:
             return None
         # A graph holds addresses, and the values that Python had when it was recorded.
-        modes = tuple((module.training, vars(module).get("p")) for module in self._modules)
-        addresses = tuple(weight.data_ptr() for weight in self._weights), store.address
-        fused = torch.backends.cuda.mem_efficient_sdp_enabled()  # each attention kernel has its own dropout
-        key = name, tuple(tensor.shape for tensor in inputs), store.slots, addresses, modes, fused
+        settings = tuple(holder.get(setting) for holder, setting in self._settings)
+        addresses = tuple(own.data_ptr() for held in self._weights for own in held.values() if own is not None)
+        key = name, tuple(tensor.shape for tensor in inputs), store.slots, store.address, addresses, settings
         if key not in self.recorded and len(self.recorded) < _MOST_GRAPHS:
             try:
                 backward = partial(self._backward_to_record, store)
-                self.recorded[key] = RecordedPass(self._graphs, call, backward, inputs, store.slots)
+                spare = _OPTIMIZER_COPIES * sum(parameter.nbytes for parameter in self.parameters)
+                self.recorded[key] = RecordedPass(self._graphs, call, backward, inputs, store.slots, spare)
             except Unsplittable as reason:
                 self.recorded[key] = str(reason)
             except Exception as error:

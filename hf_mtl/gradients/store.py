@@ -131,6 +131,15 @@ class GradientStore:
             place, fresh = self._place(slot, parameter)
             (place.zero_() if fresh else place).index_add_(0, ids, rows.to(place.dtype))
 
+    def clear(self, slots: Collection[int]) -> None:
+        """Undo what was added to these slots."""
+        for slot in slots:
+            self._buffer[slot, : self._dense_width].zero_()
+            self._written[slot].intersection_update(self._dense)
+            self.task_specific[slot].clear()
+        for lookups in self._lookups.values():
+            lookups[:] = [lookup for lookup in lookups if lookup[0] not in slots]
+
     def by_slot(self, parameter: Tensor) -> Tensor:
         """A shared parameter's gradients [slots, …], to add to after `zero_unwritten`."""
         self._written[0].add(parameter)

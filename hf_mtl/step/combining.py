@@ -132,7 +132,7 @@ class GradientCombiner:
     ) -> Tensor:
         """Fill the store, and read all that the step needs from the device at once. Returns the slots' Gram matrix."""
         if trusted:
-            sums, result.metrics = self._trusted_gradients.backward(
+            sums, loss_weights, result.metrics = self._trusted_gradients.backward(
                 self.store, result.micro_batches, loss_weights, trusted, result.number, result.loss_scale
             )
         else:

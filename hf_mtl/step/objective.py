@@ -1,5 +1,6 @@
 """What a step minimises: batches in, named losses out."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
@@ -17,6 +18,8 @@ from ..gradients.process_group import ProcessGroup
 from ..gradients.segments import SlotLoss
 from ..gradients.shards import is_sharded
 from ..gradients.store import GradientStore
+
+logger = logging.getLogger("hf_mtl")
 
 
 @dataclass
@@ -93,7 +96,32 @@ class Objective[MicroBatch](ABC):
 
         Returns their summed losses over the global batch, in the order of `loss_weights` and still on the device.
         """
-        zero = torch.zeros((), device=self.model.device)
+        zero, sums = torch.zeros((), device=self.model.device), None
+        try:
+            sums = self._run_passes(micro_batches, loss_weights, store, key)
+        except torch.OutOfMemoryError:
+            if not self.engine.release():
+                raise
+        if sums is None:  # only now is the failed pass's memory free. No other rank has waited for this one yet.
+            logger.warning("Training goes on without CUDA graphs, because a batch needed their memory.")
+            self._undo_passes(loss_weights, store)
+            sums = self._run_passes(micro_batches, loss_weights, store, key)
+        return self.process_group.sum(torch.stack([sums.get(name, zero) for name in loss_weights] or [zero]).float())
+
+    def _undo_passes(self, loss_weights: Mapping[str, LossWeight], store: GradientStore | None) -> None:
+        if store is not None:
+            store.clear({weight.slot for weight in loss_weights.values()})
+            self.model.zero_grad()
+            for mask in filter(None, (weight.mask for weight in loss_weights.values())):
+                mask.counts.zero_()
+
+    def _run_passes(
+        self,
+        micro_batches: Sequence[MicroBatch],
+        loss_weights: Mapping[str, LossWeight],
+        store: GradientStore | None,
+        key: Sequence[int],
+    ) -> dict[str, Tensor]:
         sums: dict[str, Tensor] = {}
 
         def slot_losses(forward_pass: ForwardPass, set_row_ids: SetRowIds) -> list[SlotLoss]:
@@ -111,7 +139,7 @@ class Objective[MicroBatch](ABC):
                         slot_losses(forward_pass, lambda row_ids: None)
                     else:
                         forward_pass.backward(partial(slot_losses, forward_pass), store)
-        return self.process_group.sum(torch.stack([sums.get(name, zero) for name in loss_weights] or [zero]).float())
+        return sums
 
     @torch.no_grad()
     def losses(

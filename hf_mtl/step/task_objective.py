@@ -70,7 +70,15 @@ class TaskObjective(Objective[Sequence[TaskBatch]]):
             for packed in self.packed_batches(micro_batch, loss_weights, key):
                 mask = loss_weights[packed.parts[0].tasks[0]].mask
                 backward = self.engine.backward if mask is None else partial(self.masked_backward, packed, mask)
-                yield ForwardPass(partial(self.task_losses, packed), backward)
+                with self.attending(mask):
+                    yield ForwardPass(partial(self.task_losses, packed), backward)
+
+    def attending(self, mask: LossMask | None) -> AbstractContextManager[Any]:
+        """The fused kernels have no forward mode. They draw other dropout, so a repeated pass avoids them too."""
+        return nullcontext() if mask is None or self._masks_in_backward(mask) else sdpa_kernel(SDPBackend.MATH)
+
+    def _masks_in_backward(self, mask: LossMask) -> bool:
+        return self.packed and mask.per_row and self._splits_by_row
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -140,14 +148,12 @@ class TaskObjective(Objective[Sequence[TaskBatch]]):
             )
 
         engine = self.engine
-        if isinstance(engine, OnePassEngine) and mask.per_row and self._splits_by_row:
+        if isinstance(engine, OnePassEngine) and self._masks_in_backward(mask):
             alignments = engine.masked_backward(forward, store, mask.direction)[rows]
+        elif isinstance(engine, OnePassEngine) and not self._recomputes(packed):
+            alignments = engine.masked_backward_by_unit(forward, store, mask.direction, pooled)
         else:
-            with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no forward mode
-                if isinstance(engine, OnePassEngine) and not self._recomputes(packed):
-                    alignments = engine.masked_backward_by_unit(forward, store, mask.direction, pooled)
-                else:
-                    alignments = self._masked_in_two_passes(packed, mask, forward, store, pooled)
+            alignments = self._masked_in_two_passes(packed, mask, forward, store, pooled)
         mask.counts += torch.stack([weights @ (alignments > 0).to(weights), weights.sum()])
         return alignments
 

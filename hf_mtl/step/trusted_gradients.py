@@ -40,8 +40,11 @@ class TrustedGradients:
         trusted: Mapping[str, TrustedBatch],
         step: int,
         loss_scale: float,
-    ) -> tuple[Tensor, dict[str, float]]:
-        """Leave each task's corrected gradient in its own slot. Returns the summed losses, and metrics for the log."""
+    ) -> tuple[Tensor, dict[str, LossWeight], dict[str, float]]:
+        """Leave each task's corrected gradient in its own slot.
+
+        Returns the summed losses, the weights with which their passes can be repeated, and metrics for the log.
+        """
         masked = {name: batch for name, batch in trusted.items() if isinstance(batch.method, Masking)}
         projected = {name: batch for name, batch in trusted.items() if name not in masked}
         masks = self._masks(masked, step, loss_scale)
@@ -67,7 +70,9 @@ class TrustedGradients:
             store.fold(trusted_slot, loss_weights[name].slot, coefficient)
             metrics[f"{name}/trusted_weight"] = coefficient
         store.keep(len(loss_weights))
-        return sums, metrics
+        for mask in masks.values():
+            mask.direction = {}  # which may be a copy as large as the model
+        return sums, with_masks, metrics
 
     def _masks(self, trusted: Mapping[str, TrustedBatch], step: int, loss_scale: float) -> dict[str, LossMask]:
         if not trusted:

@@ -76,6 +76,8 @@ class TrainingRun:
 
     def end(self) -> None:
         """Free the gradient buffers."""
+        if hasattr(self, "step"):
+            self.step.objective.engine.release()
         for name in ("step", "_model", "_trainable"):
             vars(self).pop(name, None)
         self.learning_rates.end()
@@ -88,6 +90,7 @@ class TrainingRun:
         """Set `.grad`. Returns the loss, and the floating-point operations that `Trainer` has not counted."""
         args, step, number = self._args, self.step, state.global_step
         if any(parameter.requires_grad != was for parameter, was in self._trainable.items()):  # a callback's doing
+            step.objective.engine.release()
             step.combiner.use(self._objective())
         begins = step.stages.enter(number)
         assert step.stages.stage is not None

@@ -43,7 +43,7 @@ class Graphs:
     replays, launches = 0, ()  # how often graphs were replayed, and each graph's number of operators
 
     def __init__(self, device):
-        pass
+        self.kept_bytes = 0
 
     def free_bytes(self):
         return 2**40
@@ -60,6 +60,7 @@ class Graphs:
             result = run()
         launches = [call for call in seen.calls if not call[0].is_view]
         Graphs.launches += (len(launches),)
+        self.kept_bytes += 2**20
 
         def replay():
             Graphs.replays += 1

@@ -1,6 +1,7 @@
 """The static step on a real GPU. `gradients/test_static.py` has the same checks with imitated kernels."""
 
 import logging
+from copy import copy
 
 import pytest
 import torch
@@ -22,9 +23,10 @@ def trainer(folder, family="bert", dropout=0.0, **settings):
 
 def update(made):
     before = toys.weights(made.model).cpu()
-    seen = toys.Gradients(made)
+    engines = []
+    made.add_callback(After(6, lambda *given: engines.append(copy(made.run.step.objective.engine))))
     made.train()
-    return toys.weights(made.model).cpu() - before, seen.step.objective.engine
+    return toys.weights(made.model).cpu() - before, engines[0]
 
 
 @pytest.fixture(autouse=True)
@@ -56,6 +58,19 @@ def test_replays_draw_the_dropout_of_passes_that_are_not_replayed(tmp_path, comp
     assert engine.speedups.graphs and bool(engine.speedups.compiler) == compiled
     expected, _ = update(trainer(tmp_path / "eager", **settings, cuda_graphs=False))
     assert toys.relative_error(found, expected) < (0.1 if compiled else 0.01)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_graphs_do_not_change_a_run_with_masking_and_evaluation(tmp_path, checkpointing):
+    given = {"trusted_dataset": {"tags": toys.sentences(6, seed=50)}}
+    settings = {"dropout": 0.2, "bf16": True, "activation_checkpointing": checkpointing, "given": given}
+    settings |= {"noise_method": {"name": "masking", "start": 0, "unit": "token"}, "trusted_finish": "none"}
+    updates = []
+    for graphs in (True, False):
+        made = trainer(tmp_path / str(graphs), cuda_graphs=graphs, **settings)
+        made.add_callback(After(3, lambda _, made=made: made.evaluate({"mood": toys.sentences(9, seed=70)})))
+        updates.append(update(made)[0])
+    assert toys.relative_error(*updates) < 0.05
 
 
 def test_a_resumed_run_ends_with_the_same_weights(tmp_path):

@@ -3,12 +3,14 @@
 import logging
 from contextlib import nullcontext
 from functools import partial
+from itertools import count
 
 import numpy as np
 import pytest
 import torch
 from accelerate.state import AcceleratorState
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hf_mtl import Task, methods
 from hf_mtl.gradients.engine import OnePassEngine
@@ -23,7 +25,7 @@ from hf_mtl.step.task_objective import TaskObjective
 from tests import reference, toys
 from tests.devices import cuda_on_cpu, scenarios
 from tests.devices.cuda_on_cpu import EVERYTHING, Calls, Graphs
-from tests.devices.simulating import with_scaler
+from tests.devices.simulating import After, with_scaler
 from tests.modeling import test_kinds
 
 METHODS = [name for name in methods.GRADIENT_METHODS if "<" not in name]
@@ -184,6 +186,119 @@ def test_the_backbone_compiles_into_one_graph(tmp_path, monkeypatch, caplog):
     assert toys.relative_error(*updates) < 1e-3
 
 
+def noisy(folder, **settings):
+    """Masking by token beside a plain task, with dropout."""
+    method = {"name": "masking", "start": 0, "unit": "token"}
+    given = {"trusted_dataset": {"tags": toys.sentences(6, seed=50)}}
+    tasks = [task for task in toys.four_tasks() if task.name in ("mood", "tags")]
+    model = toys.backbone(dropout=0.2, num_hidden_layers=1)
+    options = {"noise_method": method, "trusted_finish": "none", "given": given, "max_steps": 1}
+    return toys.trainer(folder, tasks, model=model, **options | settings)
+
+
+@pytest.fixture
+def _unprobed(monkeypatch):
+    monkeypatch.setattr("hf_mtl.step.speedups._Probe.fault", lambda *levels: None)
+
+
+@pytest.mark.usefixtures("_unprobed")
+@pytest.mark.parametrize("is_static", [True, False])
+def test_a_masked_step_is_repeated_under_the_same_dropout(tmp_path, is_static):
+    """As rewards and affinities do, to measure what an update has gained."""
+    trainer = noisy(tmp_path, learning_rate=0.0, static_shapes=is_static)
+    seen = toys.Gradients(trainer)
+    trainer.train()
+    result = seen.step.result
+    trainer.model.train()
+    sums = seen.step.objective.losses(result.micro_batches, result.loss_weights, [0])
+    assert {name: total / result.units[name] for name, total in sums.items()} == pytest.approx(result.losses)
+
+
+def test_other_attention_kernels_than_the_probed_are_neither_compiled_nor_replayed(tmp_path, monkeypatch):
+    """A compiled pass keeps the kernel that it was traced with, so masking's two passes would differ in dropout."""
+    monkeypatch.setattr("hf_mtl.gradients.compiling.compiled", raising(AssertionError("compiled")))
+    steps = Steps(toys.trainer(tmp_path, per_device_train_batch_size=2))
+    fast = steps.combiner(steps.objective(Speedups(compiler={"backend": "inductor"}, graphs=True)))
+    step = steps.draw()
+    with sdpa_kernel(SDPBackend.MATH):
+        found = steps.update(fast, step)
+    assert toys.relative_error(found, steps.update(steps.combiner(steps.objective()), step)) < 1e-5
+    assert not Graphs.replays
+
+
+def test_a_replay_follows_what_a_callback_changes(tmp_path):
+    model = toys.backbone("qwen2", num_hidden_layers=1)
+    given = {"peft_config": scenarios.LORA | {"target_modules": ["q_proj"]}}
+    steps = Steps(toys.trainer(tmp_path, toys.four_tasks()[:2], model=model, given=given))
+    step, backbone = steps.draw(), steps.model.backbone
+    fast, plain = (steps.combiner(steps.objective(own)) for own in (EVERYTHING, None))
+    attention, rotary = backbone.layers[0].self_attn, backbone.rotary_emb
+    changes = [
+        lambda: attention.q_proj.scaling.update(default=1.0),
+        lambda: setattr(rotary, "inv_freq", rotary.inv_freq * 3),
+        lambda: backbone.load_state_dict({name: values / 2 for name, values in backbone.state_dict().items()}),
+    ]
+    before = steps.update(fast, step)
+    for change in changes:
+        change()
+        expected = steps.update(plain, step)
+        assert toys.relative_error(steps.update(fast, step), expected) < 1e-5 < toys.relative_error(before, expected)
+        before = expected
+    assert Graphs.replays == 8
+
+
+def test_graphs_stop_growing_while_most_memory_is_still_free(tmp_path, monkeypatch):
+    steps = Steps(toys.trainer(tmp_path, model=toys.backbone(num_hidden_layers=1), per_device_train_batch_size=2))
+    optimizer = 3 * sum(parameter.nbytes for parameter in steps.model.parameters())
+    monkeypatch.setattr(Graphs, "free_bytes", lambda graphs: 2**23 + optimizer - 1)  # a shape keeps 2**21
+    combiner = steps.combiner(steps.objective(EVERYTHING))
+    for plan in (None, {"tags": 1, "size": 1}):
+        steps.update(combiner, steps.draw(plan))
+    first, second = combiner.objective.engine.recorded.values()
+    assert not isinstance(first, str) and second == "too little memory is free"
+
+
+@pytest.mark.usefixtures("_unprobed")
+def test_a_step_that_runs_out_of_memory_is_repeated_without_graphs(tmp_path, monkeypatch, caplog):
+    """In the second micro-batch, when the first has added its gradients and counted its masked tokens."""
+    task_losses, found = TaskObjective.task_losses, []
+
+    def failing(at):
+        calls = count(1)
+
+        def losses(*given):
+            if next(calls) in at:
+                raise torch.OutOfMemoryError("no memory")
+            return task_losses(*given)
+
+        monkeypatch.setattr(TaskObjective, "task_losses", losses)
+
+    for name, at in {"whole": (), "repeated": (5,)}.items():
+        trainer = noisy(tmp_path / name, gradient_accumulation_steps=2, optim="sgd", logging_steps=1)
+        failing(at)
+        found.append(scenarios.outcome(trainer))
+    assert caplog.text.count("because a batch needed their memory") == 1
+    assert torch.equal(found[0]["weights"], found[1]["weights"]) and found[0]["log"] == found[1]["log"]
+    failing((5, 6))
+    with pytest.raises(torch.OutOfMemoryError):
+        noisy(tmp_path / "twice", gradient_accumulation_steps=2).train()
+
+
+@pytest.mark.usefixtures("_unprobed")
+def test_graphs_are_freed_when_layers_are_frozen_and_when_training_ends(tmp_path):
+    trainer, engines = toys.trainer(tmp_path, model=toys.backbone(num_hidden_layers=1), max_steps=2), []
+
+    def freeze(*given):
+        engines.append(trainer.run.step.objective.engine)
+        assert engines[-1].recorded and not any(earlier.recorded for earlier in engines[:-1])
+        trainer.model.backbone.embeddings.requires_grad_(False)
+
+    trainer.add_callback(After(1, freeze))
+    trainer.add_callback(After(2, freeze))
+    trainer.train()
+    assert [engine.recorded for engine in engines] == [{}, {}]
+
+
 def raising(error):
     def fail(*args, **kwargs):
         raise error
@@ -211,7 +326,7 @@ def test_a_shape_that_cannot_be_recorded_runs_without_a_graph(tmp_path, monkeypa
     steps = Steps(toys.trainer(tmp_path, model=toys.backbone(dropout=0.2), per_device_train_batch_size=2))
     step = steps.draw()
     expected = steps.update(steps.combiner(steps.objective(EVERYTHING)), step)
-    free = iter(range(10, 0, -4))
+    free = iter(range(10**9, 0, -4 * 10**8))
     monkeypatch.setattr(Graphs, "free_bytes", lambda graphs: next(free))
     objective = steps.objective(EVERYTHING)
     assert torch.equal(steps.update(steps.combiner(objective), step), expected)
@@ -226,6 +341,9 @@ def test_grouped_sums_equal_a_loop_over_the_slots(monkeypatch, seed):
     segments = [Segment(slot, *edges[slot : slot + 2]) for slot in range(slots) if edges[slot] < edges[slot + 1]]
     left, right = (torch.from_numpy(random.integers(-2, 3, (48, 8 * n))).bfloat16() for n in random.permutation([1, 2]))
     left[edges[-1] :], ids = 0, torch.from_numpy(random.integers(0, 7, 48))
+    grouped_mm = functional.grouped_mm  # on Blackwell, it leaves garbage for an empty group
+    garbage = torch.from_numpy(np.where(np.diff(edges) == 0, np.nan, 0)).bfloat16()[:, None, None]
+    monkeypatch.setattr(functional, "grouped_mm", lambda *given, offs: grouped_mm(*given, offs=offs) + garbage)
     if seed % 3 == 2:
         monkeypatch.setattr("hf_mtl.gradients.grouping._MASKED_PRODUCT", {})
     groups = SlotGroups(torch.from_numpy(slot_ends(segments, slots)), 48, segments, grouped_mm=seed % 3 == 0)

@@ -1,5 +1,7 @@
 """Masking and projection against explicit per-example gradients."""
 
+from copy import copy
+
 import pytest
 import torch
 
@@ -44,14 +46,14 @@ def test_masking_equals_explicit_per_example_gradients(tmp_path, monkeypatch, fa
 
     def watch(self, packed, mask, forward, store):
         key = self._dropout_key
-        calls.append((packed, key, mask, masked_backward(self, packed, mask, forward, store)))
+        calls.append((packed, key, copy(mask), masked_backward(self, packed, mask, forward, store)))
 
     monkeypatch.setattr(TaskObjective, "masked_backward", watch)
     method = {"name": "masking", "start": 0, "unit": unit}
     _, seen, parameters, update = steered(tmp_path, name, method, model=toys.backbone(family, dropout))
     [(packed, key, mask, alignments)] = calls
     objective = seen.step.objective
-    with objective.running():  # plain autograd, under the same dropout
+    with objective.running(), objective.attending(mask):  # plain autograd, under the same dropout
         objective._seed_dropout(*key)
         [(_, losses, _, unit_rows)] = objective.task_losses(packed)
         gradients = torch.stack([explicit(loss, parameters) for loss in losses])
