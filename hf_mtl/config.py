@@ -68,6 +68,7 @@ class MultiTaskConfig(TrainingArguments):
     max_length: int | None = _option(None, "Tokens in a sequence. By default the model's limit, at most 512.")
     model_init_kwargs: dict[str, Any] | None = _option(None, "Passed to from_pretrained when the model is a name.")
     bottleneck: int | None = _option(None, "Let all heads read the backbone through this many shared directions.")
+    streaming: bool = _option(False, "Read training files and Hub datasets as they are needed. It takes max_steps.")
     overwrite_output_dir: bool = _option(False, "Replace a run that output_dir already holds.")
     static_shapes: bool = _option(True, "On CUDA, round batches up to a few shapes, for fused kernels and graphs.")
     cuda_graphs: bool = _option(True, "On CUDA, replay the backbone's passes as graphs, which keep their memory.")

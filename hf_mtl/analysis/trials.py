@@ -56,6 +56,8 @@ class Trials:
 
     def __init__(self, recipe: Recipe) -> None:
         as_yaml(recipe)
+        for name in filter(recipe.streams, recipe.sources["train"]):
+            raise UserError(f"Task {name!r}: comparing and grouping need indexed rows. Turn `streaming` off.")
         prepared = prepare(recipe)
         enforce(prepared.problems)
         assert prepared.config is not None

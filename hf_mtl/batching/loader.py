@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from ..tasks import Task
+from .blocks import BlockStream
 from .sources import DataSource, TaskBatch
 from .streams import TaskStream
 
@@ -37,8 +38,8 @@ class Loader[MicroBatch](ABC):
         return [task for source in self.sources for task in source.tasks]
 
     @abstractmethod
-    def row_counts(self) -> list[int]:
-        """The rows in an epoch of each source."""
+    def row_counts(self) -> Sequence[int | None]:
+        """The rows in an epoch of each source, or None for a stream that does not say."""
 
     @abstractmethod
     def receive(self, inputs: dict[str, Any], num_items_in_batch: Tensor | None) -> None:
@@ -62,11 +63,14 @@ class MultiTaskLoader(Loader[list[TaskBatch]]):
         super().__init__(sources, layout, seed)
         self.shuffle = shuffle
         self.streams = [
-            TaskStream(source.labelled_rows, (seed, number), shuffle=shuffle) for number, source in enumerate(sources)
+            BlockStream(source.stream, (seed, number), shuffle=shuffle)
+            if source.stream
+            else TaskStream(source.labelled_rows, (seed, number), shuffle=shuffle)
+            for number, source in enumerate(sources)
         ]
 
-    def row_counts(self) -> list[int]:
-        return [len(stream.rows) for stream in self.streams]
+    def row_counts(self) -> list[int | None]:
+        return [stream.size for stream in self.streams]
 
     def replace(self, number: int, source: DataSource, stream: TaskStream) -> None:
         self.sources[number], self.streams[number] = source, stream
@@ -84,28 +88,29 @@ class MultiTaskLoader(Loader[list[TaskBatch]]):
                 continue
             most = max(draws.values())
             count = most * (source.batch_size or layout.rows_per_draw(source.tasks[0]))
-            epochs = (stream.cursor + np.arange(count)) // len(stream.rows)
+            epochs = stream.passes(count)
             index = stream.take(count) if peek_seed is None else stream.sample(count, peek_seed)
             if source.batch_size:
                 for batches, batch in zip(micro_batches, split_batch(source, index, layout), strict=True):
                     batches.append(batch)
                 continue
+            table = stream.window if isinstance(stream, BlockStream) else source.rows
             local = np.arange(count).reshape(most, layout.accumulation, layout.ranks, -1)[:, :, layout.rank]
             limits = {name: times * local.shape[-1] for name, times in draws.items()}
             for turn, batches in enumerate(micro_batches):
                 places = local[:, turn].reshape(-1)
-                rows = source.rows.take(index[places])
+                rows = table.take(index[places])
                 if source.mask is not None:
                     rows = source.mask(rows, ((self.seed, number, int(epochs[at]), index[at]) for at in places))
                 batches.append(TaskBatch(rows, tuple(draws), limits))
         return micro_batches
 
     def state_dict(self) -> dict[str, Any]:
-        return {"cursors": [stream.cursor for stream in self.streams]}
+        return {"cursors": [stream.state() for stream in self.streams]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for stream, cursor in zip(self.streams, state["cursors"], strict=True):
-            stream.cursor = cursor
+            stream.restore(cursor)
 
 
 def split_batch(source: DataSource, index: np.ndarray, layout: BatchLayout) -> list[TaskBatch]:

@@ -11,6 +11,7 @@ from ..errors import UserError
 from ..kernels import to_device
 from ..tasks import Task
 from ..tasks.votes import Votes
+from .blocks import BlockSource
 from .packing import TaskInputs
 from .rows import Rows, RowSource
 
@@ -31,6 +32,7 @@ class DataSource:
     mask: Callable[[Rows, Iterable[Sequence[int]]], Rows] | None = None  # for a masked language model
     votes: Mapping[str, Votes] = field(default_factory=dict)  # by task; its targets are their majority
     unlabelled: bool = False  # its rows without a label are there to be learned from
+    stream: BlockSource | None = None  # where training rows come from, if `rows` are only its first
 
     def scan(self, size: int = 4096) -> Iterator[Rows]:
         """Every row, in order."""
@@ -40,6 +42,13 @@ class DataSource:
     @cached_property
     def labelled_rows(self) -> np.ndarray:
         """The rows that at least one of the tasks can learn from."""
+        found, unlabelled = self.find_labelled()
+        if unlabelled:
+            raise UserError(f"Task {min(unlabelled)!r} has no labelled rows. Check its data, or leave the task out.")
+        return found
+
+    def find_labelled(self) -> tuple[np.ndarray, set[str]]:
+        """Those rows, and the tasks that have none."""
         found = []
         unlabelled = {task.name for task in self.tasks}
         for rows in self.scan():
@@ -53,9 +62,7 @@ class DataSource:
                 if len(with_label):
                     unlabelled.discard(task.name)
             found.append(rows.index[labelled])
-        if unlabelled:
-            raise UserError(f"Task {min(unlabelled)!r} has no labelled rows. Check its data, or leave the task out.")
-        return np.concatenate(found)
+        return np.concatenate(found), unlabelled
 
     def sample(self, rows: int) -> np.ndarray:
         """The numbers of a fixed random sample of the labelled rows, in rising order."""

@@ -14,6 +14,14 @@ class TaskStream:
         self._number = -1
         self._order = rows
 
+    @property
+    def size(self) -> int:
+        return len(self.rows)
+
+    def passes(self, count: int) -> np.ndarray:
+        """The pass that each of the next rows belongs to."""
+        return (self.cursor + np.arange(count)) // len(self.rows)
+
     def take(self, count: int) -> np.ndarray:
         """The next `count` rows, running on into the next pass where this one ends."""
         pieces = []
@@ -29,3 +37,9 @@ class TaskStream:
     def sample(self, count: int, step: int) -> np.ndarray:
         """Random rows that leave the stream where it is."""
         return np.random.default_rng([*self._seed, step, 1]).choice(self.rows, count)
+
+    def state(self) -> int:
+        return self.cursor
+
+    def restore(self, state: int) -> None:
+        self.cursor = state

@@ -11,6 +11,7 @@ from datasets import Dataset
 from ..batching.omissions import Omissions
 from ..batching.tokenizing import tokenize
 from ..data.row_numbers import select_rows, source_name
+from ..data.streaming import stream_of
 from ..tasks import Task, describe
 from ..tasks.kinds.sequence import Omission
 from .problems import Problem
@@ -32,6 +33,7 @@ class SplitSummary:
     tokenized: int = 0
     in_windows: int = 0
     omissions: dict[Omission, int] = field(default_factory=dict)
+    is_streamed: bool = False  # the figures are then those of its first rows
 
     def share(self, count: int) -> str:
         """With the number of rows, unless only a sample was tokenised."""
@@ -41,6 +43,7 @@ class SplitSummary:
 def summarize(task: Task, dataset: Dataset, tokenizer: Any = None) -> SplitSummary:
     labels = LabelScan(task, dataset)
     summary = SplitSummary(source_name(dataset), len(dataset), int((~labels.labelled).sum()), labels.counts)
+    summary.is_streamed = stream_of(dataset) is not None
     if tokenizer is not None and task.max_length:
         if len(dataset) > _SAMPLE_ROWS:
             rows = np.random.default_rng(0).choice(len(dataset), _SAMPLE_ROWS, replace=False)
@@ -101,5 +104,7 @@ class Report:
         yield describe(task)
         for name, *cells in table:
             yield f"  {name:{width}}{''.join(f'{cell:>16}' for cell in cells)}".rstrip()
+        if any(split.is_streamed for split in splits.values()):
+            yield "  The training data is a stream. Only its first rows were read."
         if task.name in self.held_out:
             yield f"  {self.held_out[task.name]:,} of the training rows are held out for validation."

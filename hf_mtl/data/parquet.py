@@ -20,8 +20,16 @@ _VALUE_BYTES = 4
 
 
 def read_parquet(path: Path) -> Dataset:
-    batches = list(parquet_batches(path, 65_536))
+    return parquet_table(list(parquet_batches(path, 65_536)))
+
+
+def parquet_table(batches: list[pa.RecordBatch]) -> Dataset:
     return Dataset(_foreign_types_as_text(pa.Table.from_batches(batches)) if batches else pa.table({}))
+
+
+def parquet_rows(path: Path) -> int:
+    with open_bytes(path, pa.ArrowException) as file:
+        return pq.ParquetFile(file, **_BUFFERING).metadata.num_rows
 
 
 def parquet_batches(path: Path, size: int) -> Iterator[pa.RecordBatch]:

@@ -45,11 +45,11 @@ def read_table(source: Source, *, keep_blank_rows: bool = False) -> Dataset:
     Rows of a CSV or TSV file or a sheet whose cells are all empty are dropped, unless `keep_blank_rows`.
     """
     if isinstance(source, Mapping):
-        dataset, where = _read_hub(source)
+        dataset, where = read_hub(source)
     else:
         path, where = _existing(source), os.fspath(source)
         try:
-            dataset = _read_folder(path) if path.is_dir() else _read_file(path, keep_blank_rows)
+            dataset = read_folder(path) if path.is_dir() else _read_file(path, keep_blank_rows)
         except MemoryError as error:
             error.__traceback__ = None  # frees the rows
             raise UserError(f"{path} does not fit in memory. Store it with `Dataset.save_to_disk`.") from None
@@ -91,8 +91,8 @@ def as_dataset(data: Any) -> Dataset:
         return from_records(data, "The list of rows")
     if isinstance(data, Iterable) and not hasattr(data, "__len__"):
         raise UserError(
-            "Iterable datasets are not supported: epochs and resuming need indexed rows. Load the data without "
-            "`streaming=True`, or use `Dataset.from_generator`; both keep it on disk, so it need not fit in memory."
+            "Only training rows are streamed, and this needs indexed rows. Load the data without `streaming=True`, "
+            "or use `Dataset.from_generator`; both keep it on disk, so it need not fit in memory."
         )
     raise UserError(
         f"Cannot use a {type(data).__name__} as data. "
@@ -118,7 +118,7 @@ def _batches(source: Source, size: int) -> Iterator[Batch]:
     elif split_name(path)[1] == ".parquet":
         yield from (batch.to_pydict() for batch in parquet_batches(path, size))
     else:
-        names, rows = _rows(path)
+        names, rows = file_rows(path)
         while batch := [cells for _, cells in islice(rows, size)]:
             yield dict(zip(names, map(list, zip(*batch, strict=True)), strict=True))
 
@@ -127,7 +127,7 @@ def _read_file(path: Path, keep_blank_rows: bool) -> Dataset:
     extension = split_name(path)[1]
     if extension == ".parquet":
         return read_parquet(path)
-    names, rows = _rows(path)
+    names, rows = file_rows(path)
     all_text = extension in (*SEPARATORS, *_WORKBOOKS, ".txt")
     lines = array("q")
     columns: list[list[Any]] = [[] for _ in names]
@@ -146,7 +146,7 @@ def _read_file(path: Path, keep_blank_rows: bool) -> Dataset:
     return dataset
 
 
-def _rows(path: Path) -> FileRows:
+def file_rows(path: Path) -> FileRows:
     extension = split_name(path)[1]
     if extension not in _FORMATS:
         raise UserError(
@@ -166,7 +166,7 @@ def _rows(path: Path) -> FileRows:
     return rows
 
 
-def _read_folder(path: Path) -> Dataset:
+def read_folder(path: Path) -> Dataset:
     try:
         dataset = load_from_disk(str(path))
     except FileNotFoundError:
@@ -176,16 +176,16 @@ def _read_folder(path: Path) -> Dataset:
     return dataset
 
 
-def _read_hub(source: Mapping[str, Any]) -> tuple[Dataset, str]:
-    keys = ("dataset", "config", "split")
+def read_hub(source: Mapping[str, Any], **options: Any) -> tuple[Any, str]:
+    keys = ("dataset", "config", "split", "streaming")
     for key in source:
         if key not in keys:
             raise unknown("key of a Hub dataset:", key, keys)
-    name, config, split = (source.get(key) for key in keys)
+    name, config, split = (source.get(key) for key in keys[:3])
     if not (isinstance(name, str) and isinstance(split, str) and isinstance(config, str | None)):
         raise UserError(f"Write the Hub dataset {dict(source)} as {{dataset: ID, config: NAME, split: NAME}}.")
     where = f"{name} ({config}, {split})" if config else f"{name} ({split})"
     try:
-        return load_dataset(name, config, split=split), where
+        return load_dataset(name, config, split=split, **options), where
     except (OSError, ValueError, RuntimeError) as error:
         raise UserError(f"Cannot load the dataset {where}. Check its id, config and split. {error}") from None

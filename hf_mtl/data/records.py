@@ -4,7 +4,7 @@ import json
 import re
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from ..errors import UserError
 from ..limits import CELL_BYTES, MAX_COLUMNS, MAX_DEPTH, MAX_EXPANSION, unpacked_limit
 from .files import text_lines
 from .grid import FileRows
-from .row_numbers import row_names
+from .row_numbers import remember_lines, row_names
 
 _NEXT_VALUE = re.compile(r"[^ \t\r\n]")
 _UNCONVERTIBLE = (pa.ArrowException, OverflowError, RecursionError, TypeError, ValueError)
@@ -29,21 +29,24 @@ _TOO_DEEP = f"a value is nested too deeply (over {MAX_DEPTH} levels) or too long
 
 def read_json(path: Path, *, one_per_line: bool) -> FileRows:
     """One object per line, or a document with a list of rows or a mapping of columns, whose rows all have line 0."""
-    values = _values(path, one_per_line)
+    values = json_values(path, one_per_line=one_per_line)
     first = list(islice(values, 2))
     if len(first) == 1 and not (one_per_line and isinstance(first[0][1], dict)):
         records = _document_rows(first[0][1], str(path))
         names = _keys(((0, record) for record in records), str(path))
         return FileRows(names, ((0, [record.get(name) for name in names]) for record in records))
     names = _keys(chain(first, values), str(path))  # any line may bring a new key, so the file is read twice
-    values = _values(path, one_per_line)
+    values = json_values(path, one_per_line=one_per_line)
     return FileRows(names, ((line, [record.get(name) for name in names]) for line, record in values))
 
 
-def from_records(records: Sequence[Any], where: str) -> Dataset:
+def from_records(records: Sequence[Any], where: str, lines: Sequence[int] | None = None) -> Dataset:
     """A table over the keys of all records. A missing key is a blank cell."""
-    names = _keys(((0, record) for record in records), where)
-    return to_dataset(((name, [row.get(name) for row in records]) for name in names), where)
+    names = _keys(zip(lines or repeat(0), records, strict=False), where)
+    dataset = to_dataset(((name, [row.get(name) for row in records]) for name in names), where, lines)
+    if lines:
+        remember_lines(dataset, lines)
+    return dataset
 
 
 def _keys(records: Iterable[tuple[int, Any]], where: str) -> list[Any]:
@@ -162,7 +165,7 @@ def _first_misfit(cells: list[Any]) -> int:
     return fits
 
 
-def _values(path: Path, one_per_line: bool) -> Iterator[tuple[int, Any]]:
+def json_values(path: Path, *, one_per_line: bool, may_spread: bool = True) -> Iterator[tuple[int, Any]]:
     """Each top-level JSON value, with the line on which it starts. While each fills one line, memory stays flat."""
     lines = text_lines(path, any_length=not one_per_line)
     for line, text in enumerate(lines, 1):
@@ -170,7 +173,7 @@ def _values(path: Path, one_per_line: bool) -> Iterator[tuple[int, Any]]:
             try:
                 value = json.loads(text)
             except RecursionError, ValueError:
-                yield from _spread_values(text + "".join(lines), line, path)
+                yield from _spread_values(text + "".join(lines) if may_spread else text.rstrip(), line, path)
             else:
                 if text.count("{") + text.count("[") > MAX_DEPTH:
                     _check_depth(value, line, path)

@@ -19,6 +19,12 @@ def remember_lines(dataset: Dataset, lines: Sequence[int]) -> None:
     _origins[dataset] = np.arange(len(lines)), np.asarray(lines)
 
 
+def remember_start(dataset: Dataset, row: int) -> None:
+    """The dataset is the block of a stream that begins at this row."""
+    numbers, lines = _origin(dataset, np.arange(len(dataset)))
+    _origins[dataset] = row + numbers, lines
+
+
 def select_rows(dataset: Dataset, rows: np.ndarray) -> Dataset:
     """Some of the rows, which messages go on calling by their first numbers."""
     if dataset.cache_files or dataset._indices is not None:

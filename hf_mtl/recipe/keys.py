@@ -32,11 +32,12 @@ _CONFIG_FIELDS = """
     debug skip_memory_metrics do_train do_eval do_predict resume_from_checkpoint local_rank max_length
     model_init_kwargs bottleneck pooling head_init head_learning_rate_factor tune_thresholds overwrite_output_dir
     sampler loss_scaling gradient_method noise_method trusted_finish trusted_holdout tuning_free_l2
-    static_shapes cuda_graphs
+    static_shapes cuda_graphs streaming
 """
 _TASK_FIELDS = """
     name kind text text_pair label role weight metric labels class_weights batch_size max_length noise_method
     clean_validation label_format question prefix covariance_alignment prompt_format pooling votes annotator row_weight
+    streaming
 """
 
 

@@ -18,6 +18,7 @@ from .keys import SPLITS, setting_keys, task_keys, unknown_keys
 from .yaml_files import read_yaml
 lazy from ..config import MultiTaskConfig
 lazy from ..data.reading import read_table
+lazy from ..data.streaming import open_stream, standing_for
 lazy from ..tasks import task_name
 lazy from ..training.arguments import check_destinations
 
@@ -138,32 +139,40 @@ class Recipe:
             os.path.expanduser(model), self.tasks, self.sources, self.settings | settings, origin, share, lora
         )
 
+    def streams(self, task: str) -> bool:
+        """Whether the task's training data is streamed. Its source decides, or else the task, or else the run."""
+        source, fields = self.sources["train"][task], next(one for one in self.tasks if one["name"] == task)
+        levels = (source if isinstance(source, Mapping) else {}, fields, self.settings)
+        given = next((level["streaming"] for level in levels if level.get("streaming") is not None), False)
+        return _typed(f"`streaming` in {self.origin}", given, bool)
+
     def read_data(self, on_error: Callable[[UserError], None] | None = None) -> dict[str, dict[str, Any]]:
         """Datasets by split and task. Tasks that name the same source get one object, and so share an encoder pass.
 
         With `on_error`, a source that cannot be read is reported to it and left out. A list of sources gives a list.
+        A stream gives its first rows, which stand for it.
         """
-        tables: dict[str, Dataset | None] = {}
+        tables: dict[tuple[str, bool], Dataset | None] = {}
 
-        def read_once(source: Source) -> Dataset | None:
-            key = repr(sorted(source.items(), key=str)) if isinstance(source, Mapping) else os.path.realpath(source)
-            if key not in tables:
+        def read_once(source: Source, streamed: str | None = None) -> Dataset | None:
+            path = repr(sorted(source.items(), key=str)) if isinstance(source, Mapping) else os.path.realpath(source)
+            if (key := (path, streamed is None)) not in tables:
                 tables[key] = None
                 try:
-                    tables[key] = read_table(source)
+                    tables[key] = read_table(source) if streamed is None else _first_rows(streamed, source)
                 except UserError as error:
                     if on_error is None:
                         raise
                     on_error(error)
             return tables[key]
 
-        def read(source: Source | list[Source]) -> Dataset | list[Dataset] | None:
-            if not isinstance(source, list):
-                return read_once(source)
+        def read(split: str, name: str) -> Dataset | list[Dataset] | None:
+            if not isinstance(source := self.sources[split][name], list):
+                return read_once(source, name if split == "train" and self.streams(name) else None)
             return [table for table in map(read_once, source) if table is not None] or None
 
         return {
-            split: {name: table for name, source in sources.items() if (table := read(source)) is not None}
+            split: {name: table for name in sources if (table := read(split, name)) is not None}
             for split, sources in self.sources.items()
         }
 
@@ -177,6 +186,14 @@ class Recipe:
             raise UserError(f"The settings of {self.origin} cannot be used. {error}") from None
         check_destinations(config)
         return config
+
+
+def _first_rows(task: str, source: Source) -> Dataset:
+    try:
+        stream = open_stream(source)
+        return standing_for(stream, stream.first_rows())
+    except UserError as error:
+        raise UserError(f"Task {task!r}: {error}") from None
 
 
 def _source(what: str, given: Any, folder: Path) -> Source:

@@ -11,8 +11,10 @@ from datasets import Dataset
 from ..batching.tokenizing import token_batches
 from ..checks import Problem, Report, check_data, collecting, enforce, summarize
 from ..checks.merging import merged
+from ..checks.streams import NOT_STREAMED, resolve_streamed_labels
 from ..config import MultiTaskConfig
 from ..data.row_numbers import source_name
+from ..data.streaming import stream_of
 from ..errors import UserError
 from ..modeling.loading import saved_model
 from ..tasks import Task, infer_task, load_metrics, resolve_labels
@@ -92,6 +94,11 @@ def prepare(recipe: Recipe) -> PreparedRecipe:
 
     prepared.data = dict(files)
     needing = [task.name for task in prepared.tasks if task.name not in recipe.sources["validation"]]
+    for name in [name for name in needing if stream_of(files["train"][name])]:
+        needing.remove(name)
+        if recipe.validation_share != 0:
+            message = f"Task {name!r}: validation_share {NOT_STREAMED} To validate it, give it `validation`."
+            problems.append(Problem(message, is_error=recipe.validation_share is not None))
     if prepared.config is not None and recipe.validation_share != 0:
         seed = prepared.config.seed if prepared.config.data_seed is None else prepared.config.data_seed
         train, held = hold_out(
@@ -112,7 +119,7 @@ def _resolve(task: Task, prepared: PreparedRecipe) -> None:
     with collecting(prepared.problems, source_name(dataset), "train"):
         inferred = infer_task(task, dataset)
         try:
-            resolved = resolve_labels(inferred, dataset)
+            resolved = (resolve_streamed_labels if stream_of(dataset) else resolve_labels)(inferred, dataset)
         except UserError:
             if not task.has_votes:
                 _prepare_splits(inferred, prepared)

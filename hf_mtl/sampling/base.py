@@ -31,7 +31,7 @@ class Arm:
 
     name: str
     primary: bool
-    rows: int
+    rows: int | None  # None for a stream of unknown size
     batch_rows: int  # global rows per draw
     source: int  # tasks with the same source read one row stream
 

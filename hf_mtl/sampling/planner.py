@@ -92,7 +92,7 @@ class Planner:
         rows, rows_per_step = 0, 0.0
         for arms in sources.values():
             batches = pool.expected_batches([arm.name for arm in arms]) if pool else 1
-            rows += max(arm.rows for arm in arms)
+            rows += max(arm.rows or 1 for arm in arms)
             rows_per_step += batches * max(arm.batch_rows for arm in arms)
         if rows_per_step < 1e-9:
             raise UserError(f"Sampler {self.sampler.name!r} never draws a primary task. Give one a larger share.")

@@ -44,7 +44,8 @@ def _automatic(args: MultiTaskConfig, loader: Loader[Any], frozen_backbone: bool
         return plain | {"gradient_method": "fade"} if sampler.takes_all or sampler.takes_primaries else plain
     # With one task in a step, clipping would undo weights and scalings, and no encoder pass could be shared.
     weighted = any(task.weight != 1 for task in tasks) or not is_one_of(args.loss_scaling, "auto", "none")
-    return plain if weighted or len(loader.sources) < len(tasks) else plain | {"sampler": "temperature"}
+    by_size = "uniform" if None in loader.row_counts() else "temperature"
+    return plain if weighted or len(loader.sources) < len(tasks) else plain | {"sampler": by_size}
 
 
 def resolve_methods(

@@ -133,6 +133,9 @@ class StageScheduler:
     def _load(self, noisy: NoisyTask, data: StageData) -> None:
         """Give the loader the task's rows and targets for this stage."""
         assert self.stage is not None and isinstance(self._loader, MultiTaskLoader)
+        self._data[noisy.task.name] = data
+        if self._loader.sources[noisy.source].stream and not data.batch_size:
+            return  # a stream runs on until the finish
         labels = noisy.labels
         targets = labels.targets() if data.targets is None else data.targets
         trusted = labels.trusted
@@ -143,7 +146,6 @@ class StageScheduler:
         stream = TaskStream(data.rows, (self._loader.seed, noisy.source), shuffle=shuffle)
         stream.cursor = len(data.rows) * self.stage.steps.start  # another order in each stage
         self._loader.replace(noisy.source, DataSource(rows, [noisy.task], data.batch_size), stream)
-        self._data[noisy.task.name] = data
 
     def _finish_weight(self) -> float:
         return max(

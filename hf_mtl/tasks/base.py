@@ -48,6 +48,7 @@ _SETTINGS: dict[str, tuple[Any, str]] = {
     "prompt_format": (Literal["chat", "plain"] | None, "'chat' or 'plain'"),
     "pooling": (Literal["mean", "stock"] | None, "'mean' or 'stock'"),
     "covariance_alignment": (bool, "true or false"),
+    "streaming": (bool | None, "true or false"),
     "clean_validation": (bool, "true or false"),
     "label_format": (
         Literal["names", "indices", "multi_hot", "probabilities"] | None,
@@ -87,6 +88,7 @@ class Task:
         votes: A column that maps sources to labels or lists labels, or a list of columns, one for each source.
         annotator: The column that says who gave a row's label. Rows with the same input are then one item.
         row_weight: A column that scales each training row's loss. A step's loss is the weighted mean.
+        streaming: Overrides the run's setting of whether a training file is streamed.
     """
 
     name: str
@@ -112,6 +114,7 @@ class Task:
     votes: str | list[str] | None = None
     annotator: str | None = None
     row_weight: str | None = None
+    streaming: bool | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not _NAME.fullmatch(self.name) or _LOG_PREFIX.match(self.name):
@@ -165,9 +168,9 @@ class Task:
         return UserError(f"Task {self.name!r}: {problem}")
 
     def to_json(self) -> dict[str, Any]:
-        """The settings as plain values, without the noise method and metric objects."""
+        """The settings as plain values, without the noise method, `streaming` and metric objects."""
         data = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        del data["noise_method"]
+        del data["noise_method"], data["streaming"]
         data["kind"] = None if self.kind is None else self.spec.name
         if not _is_plain(self.metric):
             listed = self.metric if isinstance(self.metric, list | tuple) else []

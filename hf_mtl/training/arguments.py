@@ -73,7 +73,7 @@ def check_task_arguments(args: TrainingArguments) -> None:
 def check_stock_arguments(args: TrainingArguments) -> None:
     _check_arguments(args, _REFUSED)
     if isinstance(args, MultiTaskConfig):  # in any other class, fields of these names are the script's own
-        _refuse_set(args, ("max_length", "bottleneck", "model_init_kwargs"), "with tasks")
+        _refuse_set(args, ("max_length", "bottleneck", "model_init_kwargs", "streaming"), "with tasks")
         _refuse_set(args, [name for name in _HEADS if getattr(args, name) != PLAIN_SETTINGS[name]], "with tasks")
 
 

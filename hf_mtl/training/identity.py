@@ -62,6 +62,8 @@ def run_identity(
             settings = {key: value for key, value in task.to_json().items() if key not in ("metric", "batch_size")}
             found |= {f"`{key}` of task {task.name!r}": value for key, value in settings.items()}
             found[f"the data of task {task.name!r}"] = f"{len(source.rows)} rows ({source.rows.fingerprint()[:12]})"
+            if source.stream:
+                found[f"the data of task {task.name!r}"] = f"a stream that begins {source.rows.fingerprint()[:12]}"
             if source.unlabelled:  # they come last, and so does their part of the fingerprint
                 found[f"the unlabelled rows of task {task.name!r}"] = source.rows.fingerprint()[-12:]
             if task.name in source.votes:

@@ -36,7 +36,7 @@ from .trusted_data import TrustedData, with_standard_errors
 
 logger = logging.getLogger("hf_mtl")
 
-_USED_AT_CONSTRUCTION = ("max_length", "model_init_kwargs", "bottleneck", "trusted_holdout")
+_USED_AT_CONSTRUCTION = ("max_length", "model_init_kwargs", "bottleneck", "trusted_holdout", "streaming")
 
 
 class Setup(ABC):

@@ -2,8 +2,9 @@
 
 import dataclasses
 import logging
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cache, partial
+from os import PathLike
 from typing import Any
 
 from datasets import Dataset, Value
@@ -16,14 +17,18 @@ from ..batching.sources import DataSource
 from ..batching.tokenizing import input_key
 from ..batching.weighting import WeightedRows
 from ..checks.merging import merged
+from ..checks.streams import NOT_STREAMED, resolve_streamed_labels
 from ..data.header import COMPARED_ROWS, refuse_data_as_names
 from ..data.reading import as_dataset
+from ..data.streaming import Stream, as_stream, open_stream, stream_of
 from ..errors import UserError, unknown
-from ..tasks import Task, check_names, label_cells, load_metrics, resolve_task
+from ..gradients.process_group import ProcessGroup
+from ..tasks import Task, check_names, infer_task, label_cells, load_metrics, resolve_task
 from ..tasks.kinds.sequence import SequenceKind, text_of
 from ..tasks.row_weights import row_weights
 from ..tasks.unlabelled import unlabelled_inputs
 from ..tasks.votes import read_votes
+from .streamed import TokenisedStream, first_rows, naming
 from .tokens import Tokenizer
 
 logger = logging.getLogger("hf_mtl")
@@ -78,11 +83,29 @@ def by_task(what: str, given: Any, tasks: Sequence[Task]) -> dict[str, Any]:
     return {name: given[name] for name in names if given.get(name) is not None}
 
 
-def datasets_by_task(what: str, given: Any, tasks: Sequence[Task]) -> dict[str, Dataset]:
+def datasets_by_task(
+    what: str, given: Any, tasks: Sequence[Task], read: Callable[[Stream], Dataset] = Stream.whole
+) -> dict[str, Dataset]:
     """Tasks that were given the same object get the same `Dataset`."""
-    sources = by_task(what, given, tasks)
-    converted = {key: as_dataset(source) for key, source in {id(source): source for source in sources.values()}.items()}
+    sources, converted = by_task(what, given, tasks), {}
+    for task in (task for task in tasks if task.name in sources and id(sources[task.name]) not in converted):
+        source, dataset = sources[task.name], None
+        with naming(task):
+            if stream := source if isinstance(source, Stream) else as_stream(source):
+                dataset = read(stream)
+        converted[id(source)] = as_dataset(source) if dataset is None else dataset
     return {name: converted[id(source)] for name, source in sources.items()}
+
+
+def training_by_task(
+    given: Any, tasks: Sequence[Task], process_group: ProcessGroup, *, streaming: bool
+) -> dict[str, Dataset]:
+    """A stream's first rows stand for it."""
+    sources, opened = by_task("train_dataset", given, tasks), cache(open_stream)
+    for task in (task for task in tasks if isinstance(sources.get(task.name), str | PathLike)):
+        if streaming if task.streaming is None else task.streaming:
+            sources[task.name] = opened(sources[task.name])
+    return datasets_by_task("train_dataset", sources, tasks, partial(first_rows, process_group=process_group))
 
 
 def trusted_by_task(given: Any, tasks: Sequence[Task]) -> dict[str, Dataset]:
@@ -110,7 +133,10 @@ def resolved_tasks(tasks: Sequence[Task], train: Mapping[str, Dataset], other: M
             try:
                 if not (task.text and task.label):
                     _refuse_data_as_names(dataset)
-                task = resolve_task(task, dataset)
+                if stream_of(dataset):
+                    task = resolve_streamed_labels(infer_task(task, dataset), dataset)
+                else:
+                    task = resolve_task(task, dataset)
             except UserError as error:
                 where = dataset.info.description
                 is_new = where and "\n" not in where and not str(error).startswith(f"{where}, ")
@@ -135,7 +161,7 @@ def sharing_input(tasks: Iterable[Task], datasets: Mapping[str, Dataset], *keys:
     for task in tasks:
         if task.name in datasets:
             # Each `DatasetDict` lookup or `with_format` makes another object of the same rows.
-            identity = datasets[task.name]._fingerprint
+            identity = stream_of(datasets[task.name]) or datasets[task.name]._fingerprint
             groups.setdefault((identity, input_key(task), *(key(task) for key in keys)), []).append(task)
     return list(groups.values())
 
@@ -175,6 +201,14 @@ def sources(
         if first.has_votes:
             source.votes = {first.name: read_votes(first, dataset, table.targets(first.name))}
             source.unlabelled = any(cell is None for cell in label_cells(first, dataset))
+        if stream := stream_of(dataset):
+            if first.name in unlabelled:
+                raise first.error(f"learning from unlabelled data {NOT_STREAMED} Leave it out.")
+            collated = partial(_collated, task=first, collator=collator)
+            source.stream = TokenisedStream(
+                stream, dataset.column_names, group, tokenizer.tokenizer, tokenizer.process_group, collated
+            )
+            logger.info("%s: streamed. It was inferred and checked on its first %d rows.", first.name, len(dataset))
         if first.name in unlabelled:
             more = _collated(tokenizer(unlabelled[first.name], group, "unlabelled"), first, collator)
             source.rows, source.unlabelled = ConcatenatedRows(source.rows, more), True

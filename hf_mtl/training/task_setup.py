@@ -19,7 +19,9 @@ from ..batching.loader import Loader
 from ..batching.rows import RowSource
 from ..batching.sources import DataSource
 from ..checks import check_data, enforce
+from ..checks.streams import NOT_STREAMED
 from ..config import MultiTaskConfig, fill_in
+from ..data.streaming import stream_of
 from ..errors import UserError, unknown
 from ..gradients.shards import local
 from ..modeling.adapters import has_adapter
@@ -30,6 +32,7 @@ from ..modeling.scoring import task_breakdown
 from ..reporting.card import Record
 from ..sampling.draw_log import Draw, write_draws
 from ..step.model_outputs import gathered_logits
+from ..step.resolving import Methods
 from ..step.task_objective import TaskObjective
 from ..storage.formats import read_json, versioned
 from ..tasks import Task, describe
@@ -42,6 +45,7 @@ from .evaluator import Evaluator
 from .heads import give_heads_their_rate, restoring, start_as_probes, start_at_prior
 from .identity import RunIdentity
 from .setup import Setup
+from .streamed import refuse_relabelling
 from .thresholds import best_logit_cut
 from .tokens import Tokenizer
 from .trusted_data import TrustedData
@@ -61,6 +65,7 @@ class TaskSetup(Setup):
         self._declared = tasks
         self._data_is_checked = data_is_checked
         self._of_checkpoint: dict[str, Any] = {}
+        self._streamed: list[Task] = []
 
     def choose_settings(self) -> None:
         model = getattr(self.trainer, "model", None)
@@ -74,6 +79,22 @@ class TaskSetup(Setup):
         refuse_overrides(self.trainer, loaders, "rows are drawn by the task sampler. Define a TaskSampler")
         loops = ["get_eval_dataloader", "get_test_dataloader", "evaluation_loop", "prediction_step"]
         refuse_overrides(self.trainer, loops, "each task is evaluated whole. Use compute_metrics")
+        self._check_streams()
+
+    def _check_streams(self) -> None:
+        if self._streamed and self.args.max_steps <= 0:
+            raise self._streamed[0].error("a stream has no epochs to count. Set max_steps.")
+        if self._streamed and self.args.trusted_holdout:
+            trusted = task_data.by_task("trusted_dataset", self.trainer.trusted_dataset, self.tasks)
+            for task in (task for task in self._streamed if task.name in trusted):
+                raise task.error(f"trusted_holdout {NOT_STREAMED} Give validation data instead.")
+
+    def plan(self) -> tuple[Loader[Any], Methods]:
+        loader, methods = super().plan()
+        if self._streamed:
+            refuse_relabelling(self.sources, self.noisy_tasks)
+            methods.planner.steps_per_epoch = self.args.max_steps
+        return loader, methods
 
     def trainer_arguments(self, given: dict[str, Any]) -> dict[str, Any]:
         args = self.args
@@ -89,7 +110,14 @@ class TaskSetup(Setup):
             args.max_length,
             trains=given["train_dataset"] is not None,
         )
-        train = task_data.datasets_by_task("train_dataset", given["train_dataset"], declared)
+        train = task_data.training_by_task(
+            given["train_dataset"], declared, self.trainer.process_group, streaming=args.streaming
+        )
+        self._streamed = [task for task in declared if task.weight and stream_of(train.get(task.name))]
+        self._check_streams()
+        is_tokenised = any("input_ids" in train[task.name].column_names for task in self._streamed)
+        if is_tokenised and self._declared is None and getattr(model, "base_model", model) is not model:
+            raise UserError(f"Training a script's own head {NOT_STREAMED} Pass `tasks` to stream under new heads.")
         validation = task_data.datasets_by_task("eval_dataset", given["eval_dataset"], declared)
         self.tasks = task_data.resolved_tasks(declared, train, validation)
         train, validation = all_tallied(self.tasks, train, training=True), all_tallied(self.tasks, validation)

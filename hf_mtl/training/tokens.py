@@ -26,7 +26,7 @@ class Tokenizer:
         self, tokenizer: PreTrainedTokenizerBase, process_group: ProcessGroup, local_rank: int, folder: str
     ) -> None:
         self.tokenizer = tokenizer
-        self._process_group = process_group
+        self.process_group = process_group
         self._writer = process_group.rank - local_rank  # the first rank on this machine
         self._folder = folder
 
@@ -34,17 +34,17 @@ class Tokenizer:
         """Rows that are cut are reported as rows of the `split`, if one is named."""
         omissions = Omissions()
         table = self._table(dataset, tasks, omissions)
-        if split and self._process_group.rank == 0:
+        if split and self.process_group.rank == 0:
             source = source_name(dataset, "")
             omissions.report(len(dataset), f"{split} rows" + f" from {source}" * bool(source))
         return table
 
     def _table(self, dataset: Dataset, tasks: Sequence[Task], omissions: Omissions) -> TokenTable:
-        if self._process_group.size == 1 and not dataset.cache_files:
+        if self.process_group.size == 1 and not dataset.cache_files:
             return tokenize(dataset, tasks, self.tokenizer, omissions=omissions)
         path, problem = None, None
         try:
-            if self._process_group.rank == self._writer:
+            if self.process_group.rank == self._writer:
                 os.makedirs(self._folder, exist_ok=True)
                 handle, path = tempfile.mkstemp(".arrow", "_tokens", self._folder)
                 os.close(handle)
@@ -52,11 +52,11 @@ class Tokenizer:
                     self._write(path, dataset, tasks, omissions)
                 except UserError as error:  # the other ranks are waiting, and must stop too
                     problem = error
-            written, problem = self._process_group.gather((path, problem))[self._writer]
+            written, problem = self.process_group.gather((path, problem))[self._writer]
             if problem is not None:
                 raise problem
             table = TokenTable(list(pa.ipc.open_stream(pa.memory_map(written))), tasks)
-            self._process_group.gather(None)
+            self.process_group.gather(None)
             return table
         finally:
             # The mapping outlives the name, so not even a kill leaves users' tokens behind. Windows keeps the file.

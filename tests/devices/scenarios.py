@@ -16,6 +16,7 @@ from unittest import mock
 import psutil
 import pytest
 import torch
+from datasets import IterableDataset
 from torch.nn.functional import cross_entropy
 from transformers import (
     AutoModelForCausalLM,
@@ -26,8 +27,9 @@ from transformers import (
     TrainingArguments,
 )
 
-from hf_mtl import MultiTaskModel, MultiTaskTrainer, Task, pipeline
+from hf_mtl import MultiTaskModel, MultiTaskTrainer, Task, UserError, pipeline
 from hf_mtl.analysis.audit import audit
+from hf_mtl.data import streaming
 from hf_mtl.gradients.shards import full_tensor, is_sharded
 from hf_mtl.training import tokens
 from tests import reference, toys
@@ -298,6 +300,27 @@ def audited(folder, layout):
     return {"suspicion": sorted(zip(rows["row"], rows["suspicion"], strict=True))}
 
 
+def streamed(folder, layout):
+    """Only the first rank's stream has the rows. A later run fails within it, and is resumed."""
+
+    def trainer(fails_at=None, **more):
+        def rows():
+            for number, row in enumerate(sentences(41, int(os.environ.get("RANK", 0)))):
+                if number == fails_at:
+                    raise OSError("cut off")
+                yield row
+
+        settings = COMMON | layout.settings | {"max_steps": 4} | more
+        return toys.trainer(folder, toys.four_tasks()[:1], IterableDataset.from_generator(rows), **settings)
+
+    with mock.patch.object(streaming, "BLOCK_ROWS", 10):
+        found = outcome(trainer())
+        with pytest.raises(UserError, match="Task 'mood': the stream failed after 30 rows"):
+            trainer(35, save_strategy="steps", save_steps=2).train()
+        assert torch.equal(outcome(trainer(), resume_from_checkpoint=True)["weights"], found["weights"])
+    return found
+
+
 def tokenized(folder, layout):
     """How often this rank tokenises, and how many token files it has mapped."""
     with mock.patch.object(tokens, "token_batches", wraps=tokens.token_batches) as tokenising:
@@ -325,6 +348,7 @@ SAME = {
     "frozen": partial(trained, frozen=True, max_steps=2, **METHODS["projection"]),
     "scaler": partial(scaled, **STATEFUL),
     "static": static,
+    "streamed": streamed,
     "non-finite": poisoned,
     "overflow": partial(poisoned, scale=1024.0),
     "unequal-replicas": unequal_replicas,

@@ -46,7 +46,7 @@ COVER = {
         "standin": "lora audited",
     },
     "resuming": {
-        "ddp": "resumed resumed-stock",
+        "ddp": "resumed resumed-stock streamed",
         "fsdp": "resumed-lora resumed-in-stages moved begun",
         "three": "moved resumed-stock-lora",
         "standin": "moved",

@@ -296,7 +296,7 @@ def test_an_earlier_run_is_only_replaced_on_request(tmp_path):
         ({"given": {"eval_dataset": toys.sentences().remove_columns("size")}}, "column 'size'"),
         ({"given": {"compute_loss_func": print}}, "TaskKind"),
         ({"train": {"mood": toys.sentences()}}, "train_dataset has only mood"),
-        ({"train": toys.sentences().to_iterable_dataset()}, "terable"),
+        ({"train": iter(toys.sentences())}, "only once"),
         ({"tasks": toys.four_tasks(("mood", "tags", "animals", "size"))}, "primary"),
         ({"tasks": [dataclasses.replace(toys.four_tasks()[0], weight=0)]}, "weight 0"),
         ({"model": toys.backbone().requires_grad_(False), "gradient_method": "mgda"}, "frozen"),
