@@ -94,6 +94,11 @@ def to_device(trainer: Trainer, inputs: dict[str, Any]) -> dict[str, Any]:
     return trainer._prepare_inputs(inputs)
 
 
+def count_labels(trainer: Trainer, batches: list[Any]) -> Tensor | None:
+    """`num_items_in_batch` of these batches and the other ranks'."""
+    return trainer._get_num_items_in_batch(batches, trainer.args.device)
+
+
 def use_one_gpu(args: TrainingArguments) -> None:
     args._n_gpu = 1
 

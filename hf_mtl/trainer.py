@@ -16,21 +16,22 @@ from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, Trai
 from transformers.trainer_utils import PredictionOutput, TrainOutput
 
 from . import compat
-from .config import MultiTaskConfig
+from .config import CHOICES, MultiTaskConfig
 from .errors import UserError
 from .gradients.process_group import ProcessGroup
 from .redaction import arguments_without_secrets
 from .reporting.console import without_load_reports
 from .tasks import Task
 from .training import devices
-from .training.arguments import show_log
+from .training.arguments import show_log, with_choices
 from .training.checkpointer import Checkpointer
 from .training.progress import prints_briefly, shorten_output
 from .training.publisher import Publisher
 from .training.run import TrainingRun
+from .training.script_choice import script_setup
+from .training.scripts import is_script
 from .training.search import search_objective
 from .training.setup import Setup
-from .training.stock_model import is_stock_script
 from .training.stock_setup import StockSetup
 from .training.task_setup import TaskSetup
 
@@ -64,8 +65,10 @@ class MultiTaskMixin(compat.TrainerHooks):
         unlabeled_dataset: Any = None,
         peft_config: Any = None,
         data_is_checked: bool = False,
+        **named: Any,
     ) -> None:
-        self.args = args = MultiTaskConfig.of(args)
+        """`named` may hold the six choices of `MultiTaskConfig`. The rest of it is for the trainer class."""
+        self.args = args = with_choices(args, {name: named.pop(name) for name in CHOICES if name in named})
         show_log(args)
         devices.avoid_data_parallel(args)
         args.enable_jit_checkpoint = False  # SIGTERM always saves, and at a point from which resuming is exact
@@ -73,8 +76,8 @@ class MultiTaskMixin(compat.TrainerHooks):
         self.process_group = ProcessGroup(args.world_size, args.process_index, args.device)
         self.publisher = Publisher(args, self.process_group)
         self.setup: Setup = (
-            StockSetup(self, peft_config)
-            if is_stock_script(model, tasks, train_dataset)
+            StockSetup(self, peft_config, tasks)
+            if is_script(self, model, tasks, train_dataset, data_collator)
             else TaskSetup(self, peft_config, tasks, data_is_checked=data_is_checked)
         )
         given = {
@@ -92,14 +95,22 @@ class MultiTaskMixin(compat.TrainerHooks):
         }
         is_brief = isinstance(self.setup, TaskSetup) and prints_briefly(args, callbacks)
         with without_load_reports() if is_brief else nullcontext():
-            super().__init__(args=args, **self.setup.trainer_arguments(given))
+            super().__init__(args=args, **self.setup.trainer_arguments(given), **named)
         if is_brief:
             shorten_output(self.callback_handler.callbacks, [task.name for task in self.tasks])
         self.optimizer_cls_and_kwargs = optimizer_cls_and_kwargs  # which `Seq2SeqTrainer` would not take
         devices.check_devices(self.model, self.accelerator, is_model_parallel=self.is_model_parallel)
         self.checkpointer = Checkpointer(args, self.process_group, self.model, is_sharded=self.is_fsdp_enabled)
-        self.setup.load_data()
+        self._declared_tasks, self._is_set_up = tasks, isinstance(self.setup, TaskSetup)
+        if self._is_set_up:
+            self.setup.load_data()
+        self._finish_setup(may_call=False)
         self.publisher.describe(self.model, self.tasks)
+
+    def _finish_setup(self, *, may_call: bool = True) -> None:
+        if not self._is_set_up:
+            self.setup, self._is_set_up = script_setup(self, self._declared_tasks, may_call=may_call)
+            self.publisher.describe(self.model, self.tasks)
 
     @property
     def tasks(self) -> list[Task]:
@@ -114,6 +125,7 @@ class MultiTaskMixin(compat.TrainerHooks):
         self, resume_from_checkpoint: str | bool | None = None, trial: Any = None, *args: Any, **kwargs: Any
     ) -> TrainOutput:
         """As `Trainer.train`, but an earlier run in `output_dir` is only ever continued or replaced on request."""
+        self._finish_setup()
         self.setup.follow_datasets()
         if not self.setup.sources:
             raise UserError("Training needs a train_dataset.")
@@ -157,6 +169,7 @@ class MultiTaskMixin(compat.TrainerHooks):
         return super().hyperparameter_search(hp_space, objective, n_trials, direction, *args, **kwargs)
 
     def get_train_dataloader(self) -> DataLoader[Any]:
+        self._finish_setup()
         return self.setup.dataloader(super().get_train_dataloader)
 
     def num_examples(self, dataloader: DataLoader[Any]) -> int:
@@ -228,10 +241,12 @@ class MultiTaskMixin(compat.TrainerHooks):
         **generation: Any,
     ) -> dict[str, float]:
         """`<prefix>_<task>_<metric>`, with `<prefix>_loss` and `<prefix>_score` averaging the primary tasks."""
+        self._finish_setup()
         split = "test" if metric_key_prefix == "test" else "validation"
         if not isinstance(eval_dataset, str | None):
             self.setup.trusted.report_overlap(eval_dataset, split)
-        super_call = partial(super().evaluate, eval_dataset, ignore_keys, metric_key_prefix, **generation)
+        given = {"eval_dataset": eval_dataset, "ignore_keys": ignore_keys, "metric_key_prefix": metric_key_prefix}
+        super_call = partial(super().evaluate, **given, **generation)
         metrics = self.setup.evaluate(super_call, eval_dataset, metric_key_prefix, generation)
         self._publish_scores(metrics, metric_key_prefix, eval_dataset)
         return metrics
@@ -244,21 +259,48 @@ class MultiTaskMixin(compat.TrainerHooks):
         **generation: Any,
     ) -> PredictionOutput:
         """Logits and label ids as dictionaries by task, and the metrics of the tasks whose labels are there."""
+        self._finish_setup()
         self.setup.trusted.report_overlap(test_dataset, "test")
         super_call = partial(super().predict, test_dataset, ignore_keys, metric_key_prefix, **generation)
         output = self.setup.predict(super_call, test_dataset, metric_key_prefix, generation)
         self._publish_scores(output.metrics, metric_key_prefix, test_dataset)
         return output
 
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+    def evaluation_loop(
+        self,
+        dataloader: DataLoader[Any],
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        if self.setup.scorer:
+            self.setup.scorer.begin()
         with devices.counting_rows_once(self):
-            return super().evaluation_loop(*args, **kwargs)
+            output = super().evaluation_loop(
+                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+            )
+        output.metrics.update(self.setup.loss_metrics(metric_key_prefix))
+        return output
 
-    def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
+    def prediction_step(
+        self,
+        model: nn.Module,
+        inputs: Any,
+        prediction_loss_only: bool,
+        ignore_keys: list[str] | None = None,
+        **generation: Any,
+    ) -> tuple[Any, Any, Any]:
         """The last batches are filled up with repeated rows, which must not count in the loss."""
-        loss, logits, labels = super().prediction_step(model, inputs, *args, **kwargs)
-        if loss is not None and (rows := devices.real_rows(self.accelerator, self.args)):
-            loss, _, _ = super().prediction_step(model, {name: inputs[name][:rows] for name in inputs}, True)
+        if self.setup.scorer:
+            generates = getattr(self.args, "predict_with_generate", False) and not prediction_loss_only
+            found = self.setup.scorer.step(inputs, prediction_loss_only or generates, ignore_keys)
+            if not generates:
+                return found
+        loss, logits, labels = super().prediction_step(model, inputs, prediction_loss_only, ignore_keys, **generation)
+        rows = None if loss is None or self.setup.scorer else devices.real_rows(self.accelerator, self.args)
+        if rows is not None and (first := devices.first_rows(inputs, max(rows, 1))):
+            loss, _, _ = super().prediction_step(model, first, True)
         return loss, logits, labels
 
     def _publish_scores(self, metrics: Mapping[str, float], prefix: str, dataset: Any) -> None:
@@ -372,6 +414,7 @@ class MultiTaskTrainer(MultiTaskMixin, Trainer):
     `data_collator` and `compute_metrics` are dictionaries keyed by task name, or one value for all tasks. Without
     `tasks`, each dataset is one task. A stock task model with a tokenised dataset is trained and saved as it is.
     `trusted_dataset` holds checked rows, or a list of such datasets, and `unlabeled_dataset` inputs without labels.
+    Any module whose `forward` returns `{"losses": {name: loss}}` is trained on those, with a task for each.
     `data_is_checked` skips the checks of `hf_mtl.checks`.
     """
 

@@ -68,6 +68,10 @@ class Objective[MicroBatch](ABC):
         # The ranks over which a sum over parameters must be completed.
         self.shard_group = process_group if is_sharded(engine.parameters[0]) else ProcessGroup()
 
+    @property
+    def device(self) -> torch.device:
+        return self.engine.parameters[0].device
+
     @abstractmethod
     def units(self, micro_batches: Sequence[MicroBatch]) -> dict[str, float]:
         """Each task's labelled units in the global batch. Tasks without any are left out."""
@@ -96,7 +100,7 @@ class Objective[MicroBatch](ABC):
 
         Returns their summed losses over the global batch, in the order of `loss_weights` and still on the device.
         """
-        zero, sums = torch.zeros((), device=self.model.device), None
+        zero, sums = torch.zeros((), device=self.device), None
         try:
             sums = self._run_passes(micro_batches, loss_weights, store, key)
         except torch.OutOfMemoryError:

@@ -1,5 +1,6 @@
 """Refuse, by name, the `Trainer` settings that cannot be honoured."""
 
+import copy
 import dataclasses
 import logging
 from collections.abc import Iterable, Mapping
@@ -44,6 +45,14 @@ _STOCK_ONLY = {
     "bf16_full_eval": "it would round the trained weights; bf16=True evaluates in mixed precision",
     "fp16_full_eval": "it would round the trained weights; fp16=True evaluates in mixed precision",
 }
+
+
+def with_choices(args: TrainingArguments | None, choices: Mapping[str, Any]) -> MultiTaskConfig:
+    """The choices go into a copy, so that the next trainer with these arguments does not inherit them."""
+    chosen = MultiTaskConfig.of(copy.copy(args) if choices else args)
+    for name, choice in choices.items():
+        setattr(chosen, name, choice)
+    return chosen
 
 
 def show_log(args: TrainingArguments) -> None:

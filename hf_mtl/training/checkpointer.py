@@ -25,6 +25,7 @@ from ..storage.formats import read_json, versioned
 from ..storage.run_folder import RunFolder
 from .identity import RunIdentity
 from .interruption import SIGNALS, Interruption
+from .module_weights import module_weights, name_or_path
 
 logger = logging.getLogger("hf_mtl")
 
@@ -48,7 +49,7 @@ class Checkpointer:
         self._args = args
         self._process_group = process_group
         self._is_sharded = is_sharded
-        self._source, self._is_stock = model.config.name_or_path, not isinstance(model, MultiTaskModel)
+        self._source, self._is_stock = name_or_path(model), not isinstance(model, MultiTaskModel)
         self._run_folder: RunFolder | None = None
         self.resumed: Path | None = None
         self.interruption = Interruption()
@@ -182,7 +183,7 @@ class Checkpointer:
             saved = adapters.read_weights(checkpoint, model)
             live = {name: tensor for name, tensor in live.items() if name in saved}
         else:  # through `from_pretrained`, which knows the older names that weights are saved under
-            saved = stock_class(model).from_pretrained(checkpoint).state_dict()
+            saved = module_weights(checkpoint, model) or stock_class(model).from_pretrained(checkpoint).state_dict()
         for name, tensor in live.items():
             tensor.copy_(sharded_like(saved[name], tensor))
 

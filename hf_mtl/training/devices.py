@@ -2,14 +2,14 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 from accelerate import Accelerator
 from accelerate.utils import DistributedType, DynamoBackend, parse_flag_from_env
-from torch import distributed, nn
+from torch import Tensor, distributed, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
 from transformers import Trainer, TrainingArguments
 
@@ -125,8 +125,14 @@ def counting_rows_once(trainer: Trainer) -> Iterator[None]:
 
 
 def real_rows(accelerator: Accelerator, args: TrainingArguments) -> int | None:
-    """If this evaluation batch may have been filled up with repeats, the rows before them (at least one)."""
+    """If this evaluation batch may have been filled up with repeats, the rows before them."""
     loader = accelerator.gradient_state
     if args.world_size > 1 and loader.end_of_dataloader and loader.remainder > 0:
-        return max(loader.remainder - args.process_index * args.per_device_eval_batch_size, 1)
+        return max(loader.remainder - args.process_index * args.per_device_eval_batch_size, 0)
     return None
+
+
+def first_rows(inputs: Mapping[str, Any], rows: int) -> dict[str, Tensor] | None:
+    """None unless each of the batch's values is a tensor with a line for each row."""
+    sizes = {len(value) if isinstance(value, Tensor) and value.ndim else None for value in inputs.values()}
+    return {name: inputs[name][:rows] for name in inputs} if len(sizes) == 1 and None not in sizes else None

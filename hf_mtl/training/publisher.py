@@ -19,6 +19,7 @@ from ..step.resolving import Methods
 from ..storage.card_files import CARD
 from ..tasks import Task
 from . import record
+from .module_weights import name_or_path
 
 logger = logging.getLogger("hf_mtl")
 
@@ -40,7 +41,7 @@ class Publisher:
         self._tasks, self._model = tasks, model if isinstance(model, MultiTaskModel) else None
         if not hasattr(self, "record"):
             self.record = Record() if self._model is None else self._model.record
-            if hub.is_hub_id(name := model.config.name_or_path):
+            if hub.is_hub_id(name := name_or_path(model)):
                 self.record.base_model = name
         elif self._model is not None:
             self._model.record = self.record

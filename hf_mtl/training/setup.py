@@ -32,6 +32,7 @@ from ..storage.formats import read_json
 from ..tasks import Task
 from .devices import compiler_options
 from .identity import RunIdentity, as_checkpointed, described, run_identity
+from .loss_scorer import LossScorer
 from .trusted_data import TrustedData, with_standard_errors
 
 logger = logging.getLogger("hf_mtl")
@@ -53,6 +54,7 @@ class Setup(ABC):
         self.test_dataset: Mapping[str, Any] = {}  # by task; if set before training, it gets baselines too
         self.checks_baselines = True  # whether `train` ends by warning of the tasks that did not beat them
         self.breakdowns: dict[str, Any] | None = None  # if set, `evaluate` puts each task's here
+        self.scorer: LossScorer | None = None  # takes the place of `Trainer`'s prediction step
         self.noisy_tasks: list[NoisyTask] = []
         self._trusted_rows: Mapping[str, RowSource] = {}
         self._noise_settings: Any = None
@@ -222,13 +224,17 @@ class Setup(ABC):
 
     @abstractmethod
     def evaluate(
-        self, super_call: Callable[[], dict[str, float]], dataset: Any, prefix: str, generation: Mapping[str, Any]
+        self, super_call: Callable[..., dict[str, float]], dataset: Any, prefix: str, generation: Mapping[str, Any]
     ) -> dict[str, float]: ...
 
     @abstractmethod
     def predict(
         self, super_call: Callable[[], PredictionOutput], dataset: Any, prefix: str, generation: Mapping[str, Any]
     ) -> PredictionOutput: ...
+
+    def loss_metrics(self, prefix: str) -> dict[str, float]:
+        """What the `scorer` has found in the evaluation loop that has just ended."""
+        return {}
 
     @abstractmethod
     def holdout_scorer(self, task: str, withheld: Any) -> Callable[[np.ndarray], Mapping[str, float]]:

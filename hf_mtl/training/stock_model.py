@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
-from torch.utils.data import IterableDataset
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
@@ -34,19 +33,6 @@ _MAPPINGS = {
     "seq2seq": MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
 }
 _PEFT_TASKS = dict(zip(_MAPPINGS, ("SEQ_CLS", "TOKEN_CLS", "CAUSAL_LM", "SEQ_2_SEQ_LM"), strict=True))
-
-
-def is_stock_script(model: Any, tasks: Any, dataset: Any) -> bool:
-    """A task model (or a `model_init`) with one tokenised dataset, and no `tasks`."""
-    has_head = model is None or getattr(model, "base_model", model) is not model or hasattr(model, "lm_head")
-    if tasks is not None or not has_head or isinstance(dataset, Mapping | str):
-        return False
-    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
-        return dataset is None
-    if hasattr(dataset, "iloc") or not len(dataset):
-        return False
-    first = dataset[0]  # a transform may add the ids, which `column_names` would not show
-    return isinstance(first, Mapping) and "input_ids" in first
 
 
 def with_adapter(model: Any, peft_config: Any) -> Any:

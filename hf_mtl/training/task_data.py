@@ -51,13 +51,17 @@ def declared_tasks(
     known = {task.name: dataclasses.replace(task, max_length=max_length or task.max_length) for task in saved}
     if tasks is None:
         names = list(train_dataset) if isinstance(train_dataset, Mapping) else list(known) or [_SOLE_TASK]
-        if "train" in names and {"validation", "test", "dev", "valid"} & set(names):
-            raise UserError(f"train_dataset holds the splits {names}, which would each be a task. Pass its ['train'].")
+        refuse_splits(names)
         tasks = [known.get(name) or Task(name) for name in names]
     if not tasks or not all(isinstance(task, Task) for task in tasks):
         raise UserError('tasks must be a list of one or more Task objects, such as [Task("intent")].')
     check_names(tasks)
     return [_continued(task, known[task.name]) if task.name in known else task for task in tasks]
+
+
+def refuse_splits(names: list[str]) -> None:
+    if "train" in names and {"validation", "test", "dev", "valid"} & set(names):
+        raise UserError(f"train_dataset holds the splits {names}, which would each be a task. Pass its ['train'].")
 
 
 def _continued(task: Task, saved: Task) -> Task:

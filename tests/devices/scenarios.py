@@ -32,7 +32,7 @@ from hf_mtl.analysis.audit import audit
 from hf_mtl.data import streaming
 from hf_mtl.gradients.shards import full_tensor, is_sharded
 from hf_mtl.training import tokens
-from tests import reference, toys
+from tests import own_losses, reference, toys
 from tests.devices import cuda_on_cpu, stand_in
 from tests.devices.simulating import After, Poison, create_fsdp_accelerator, save_and_stop, with_scaler
 from tests.modeling import test_kinds
@@ -203,6 +203,14 @@ def beside_trainer(folder, layout):
     return train(MultiTaskTrainer) | {"trainer": train(Trainer)}
 
 
+def named_losses(folder, layout, method, datasets):
+    """Beside the method written by hand. The last evaluation batch leaves the second rank without a row."""
+    found, trainer = own_losses.beside_reference(folder, method, datasets(), **COMMON | layout.settings)
+    rows = own_losses.rows(8, 3)
+    loss = trainer.evaluate(rows)["eval_size_loss"]
+    return found | {"losses": [loss, trainer.model(**own_losses.collator()(rows))["losses"]["size"].item()]}
+
+
 def of_kinds(folder, layout, family, names):
     """Language models' heads are tied to the embeddings, and must stay so through sharding, saving and loading."""
     settings = COMMON | layout.settings | {"max_steps": 2, "gradient_method": "unit_norm", "save_steps": 1}
@@ -371,6 +379,11 @@ RESUMED = {
 ALL = EVALUATED | RESUMED | SAME | {"tokenized": tokenized, "moved": moved, "begun": begin, "audited": audited}
 ALL["resumed-in-stages"] = partial(resumed_in_stages, every=3, **STAGED["noise-auto"])
 ALL["stock-causal-lm"] = beside_trainer
+BY_HAND = {
+    "named-projection": partial(named_losses, method="projection", datasets=own_losses.rows),
+    "named-metabalance": partial(named_losses, method="metabalance", datasets=own_losses.two_datasets),
+}
+ALL |= BY_HAND
 ALL["bf16"] = partial(trained, bf16=True, max_steps=2, **METHODS["projection"])
 BACKBONES = {
     f"{family}-{precision}": partial(answered, family=family, bf16=precision == "bf16", fp16=precision == "fp16")

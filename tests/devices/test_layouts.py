@@ -9,7 +9,7 @@ import torch
 from benchmarks import ranks
 from tests import toys
 from tests.devices import scenarios
-from tests.devices.scenarios import ACCELERATORS, ALL, BACKBONES, EVALUATED, LAYOUTS, RESUMED, SAME
+from tests.devices.scenarios import ACCELERATORS, ALL, BACKBONES, BY_HAND, EVALUATED, LAYOUTS, RESUMED, SAME
 
 SEVERAL = ["ddp", "fsdp", "three"]
 FLOAT32, BF16 = ([name for name in BACKBONES if name.endswith(precision)] for precision in ("float32", "bf16"))
@@ -52,7 +52,7 @@ COVER = {
         "standin": "moved",
     },
     "stock scripts": {
-        "ddp": "stock-lora stock-causal-lm",
+        "ddp": "stock-lora stock-causal-lm named-projection named-metabalance",
         "fsdp": "stock stock-trusted",
         "three": "stock",
         "standin": "stock",
@@ -158,6 +158,13 @@ def test_a_stock_script_gets_trainers_update(results, layout, name):
     for found in results(layout, name):
         assert_same_update(found, found["trainer"])
         assert found["losses"] == pytest.approx(found["trainer"]["losses"], rel=1e-5)
+
+
+@cases(BY_HAND)
+def test_a_scripts_own_losses_get_the_update_written_by_hand(results, layout, name):
+    for found in results(layout, name):
+        assert_same_update(found, found | {"weights": found["expected"]}, 1e-4)
+        assert found["losses"][0] == pytest.approx(found["losses"][1], rel=1e-5)
 
 
 @cases(["audited"])
