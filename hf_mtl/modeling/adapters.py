@@ -17,6 +17,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 lazy import peft
 
 from ..errors import UserError, unknown
+from . import quantization
 
 logger = logging.getLogger("hf_mtl")
 
@@ -152,9 +153,10 @@ def base_state(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def merged_state(backbone: PreTrainedModel) -> dict[str, Tensor]:
     """The weights of a stock backbone that computes what this one does."""
-    if has_adapter(backbone):
+    if has_adapter(backbone) or quantization.quantized_layers(backbone):
         backbone = copy.deepcopy(backbone)
-        for module in backbone.modules():
+        quantization.dequantize(backbone, backbone.dtype)
+        for module in backbone.modules() if has_adapter(backbone) else ():
             if isinstance(module, peft.tuners.tuners_utils.BaseTunerLayer):
                 layer = module.get_base_layer()
                 layer._parameters.update(copy.deepcopy(layer._parameters))  # they may be tied to another layer's

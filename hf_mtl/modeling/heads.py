@@ -195,6 +195,7 @@ def _shallow(stock: PreTrainedModel) -> PreTrainedModel:
 def stock_model(task: Task, backbone_config: Any) -> PreTrainedModel:
     """A new stock model for the task, of the backbone's architecture."""
     config = copy.deepcopy(backbone_config)
+    vars(config).pop("quantization_config", None)
     if reason := task.spec.unfit_for(config):
         raise cannot_serve(task, config, reason)
     for name, value in task.spec.head_config(task).items():

@@ -19,7 +19,7 @@ from .. import compat, hub
 from ..errors import UserError
 from ..storage.model_files import HEADS, MANIFEST
 from ..tasks import Task, TaskKind
-from . import adapters, vocabulary
+from . import adapters, quantization, vocabulary
 from .families import first_position
 from .generation import settle_generation
 from .heads import Head, backbone_of, refusing, stock_model
@@ -87,6 +87,7 @@ def assemble(
     for task in tasks:
         task.pooling = known.get(task.name) or choose_pooling(task, backbone, pooling)
     _restore_pooler(backbone, tasks)
+    quantization.settle(backbone)
     vocabulary.hold_padding_embedding(backbone)
     assembled = model if isinstance(model, MultiTaskModel) else MultiTaskModel(backbone, [])
     assembled.tokenizer = tokenizer
@@ -100,6 +101,8 @@ def assemble(
         adapters.fit_heads(backbone, assembled.language_models)
         if tokenizer is not None and not as_published:
             adapters.warn_of_frozen_tokens(backbone, assembled.language_models, tokenizer)
+    if not adapters.has_adapter(backbone):
+        quantization.require_frozen(backbone)
     if bottleneck is not None:
         assembled.set_bottleneck(bottleneck)
     settle_generation(assembled)
@@ -133,13 +136,19 @@ def _pretrained_head(model: Any, backbone: PreTrainedModel, task: Task, init_kwa
     if task.spec.unfit_for(backbone.config):
         return None  # making a new one gives the reason
     if isinstance(model, compat.auto_classes(auto_model)[type(backbone.config)]):
-        return Head(model, backbone)
+        return _language_head(model, backbone)
     if not backbone.name_or_path:
         return None
     stock = _load_model(auto_model, backbone.name_or_path, backbone.dtype, init_kwargs)
     if stock.config.get_text_config().vocab_size != (rows := backbone.config.get_text_config().vocab_size):
         stock.resize_token_embeddings(rows)
-    return Head(stock, backbone).to(backbone.device)
+    return _language_head(stock, backbone).to(backbone.device)
+
+
+def _language_head(stock: PreTrainedModel, backbone: PreTrainedModel) -> Head:
+    head = Head(stock, backbone)
+    quantization.dequantize(head, backbone.dtype)  # heads are saved as plain tensors
+    return head
 
 
 def saved_model(model: Any, tasks: Sequence[Task], init_kwargs: Mapping[str, Any] | None = None) -> Any:
@@ -192,7 +201,7 @@ def _damaged_file(source: str | PathLike[str], options: Mapping[str, Any]) -> Pa
 def _load_model(auto_class: Any, source: str | PathLike[str], dtype: torch.dtype, options: Mapping[str, Any]) -> Any:
     defaults = {"dtype": dtype, "use_safetensors": True, "use_kernels": False}
     asked = {"output_loading_info": True, "ignore_mismatched_sizes": True}
-    model, report = _load(auto_class, source, {**defaults, **options, **asked})
+    model, report = _load(auto_class, source, {**defaults, **quantization.with_config_object(options), **asked})
     unread = {name for name in report["missing_keys"] if auto_class is AutoModel and "pooler" not in name}
     if not options.get("ignore_mismatched_sizes"):
         unread |= {name for name, *_ in report["mismatched_keys"]}

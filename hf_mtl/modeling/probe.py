@@ -24,6 +24,7 @@ from .attention import LONG
 from .heads import cannot_serve, refusing
 from .network import MultiTaskNetwork
 from .padded import Padding, padded_inputs, token_states
+from .quantization import is_full_precision
 
 # Settings from whose number of tokens on a model may compute something else.
 _THRESHOLDS = re.compile("window|chunk|block_size|capacity|topk")
@@ -107,7 +108,7 @@ def probing(model: MultiTaskNetwork) -> Iterator[None]:
 
 def _tolerance(model: MultiTaskNetwork) -> float:
     # FSDP may gather float32 shards in half precision.
-    if model.is_sharded or model.backbone.dtype not in (torch.float32, torch.float64):
+    if model.is_sharded or not is_full_precision(model.backbone):
         return 5e-2
     return 1e-4 if model.device.type == "cpu" else 5e-3  # an accelerator may round float32 products to 10 bits
 

@@ -34,7 +34,7 @@ from ..storage import model_files
 from ..storage.formats import MISSING, DamagedFileError, parse_json, read_json, reading, versioned
 from ..storage.model_files import HEADS, MANIFEST
 from ..tasks import Task, TaskKind
-from . import adapters
+from . import adapters, quantization
 from .network import MultiTaskNetwork
 
 _CONFIG = "config.json"
@@ -83,7 +83,8 @@ def save(folder: Path, model: MultiTaskNetwork, state: Mapping[str, Tensor]) -> 
     backbone, tokenizer = model.backbone, model.tokenizer
     shared = {name: state[f"backbone.{name}"] for name in backbone.state_dict()}
     with model_files.replacing(folder) as staged:
-        backbone.save_pretrained(staged, state_dict=adapters.base_state(shared))
+        with quantization.saving_given_state(backbone):
+            backbone.save_pretrained(staged, state_dict=adapters.base_state(shared))
         if adapters.has_adapter(backbone):
             adapters.write_adapter(staged, backbone, shared)
         ties = {name: first for name, first in _first_names(model).items() if name != first}
@@ -125,11 +126,14 @@ def _read_backbone(folder: Path, runs_code: bool) -> PreTrainedModel:
 
 
 def _from_pretrained(loader: Any, folder: Path, **options: Any) -> PreTrainedModel:
+    if "quantization_config" in parse_json(folder / _CONFIG):
+        quantization.require_bitsandbytes()
     with reading(folder / _CONFIG):  # the weights are known to be sound
         options |= {"use_safetensors": True, "use_kernels": False}
         backbone, report = loader.from_pretrained(folder, output_loading_info=True, **options)
         if any(name.startswith("pooler.") for name in report["unexpected_keys"]):  # NomicBERT has none unless asked
             backbone = loader.from_pretrained(folder, add_pooling_layer=True, **options)
+    quantization.make_trainable(backbone)
     if _Manifest.read(folder).has_adapter:
         with reading(folder / adapters.FOLDER):
             adapters.read_adapter(folder, backbone)

@@ -13,6 +13,7 @@ from ..modeling import probe
 from ..modeling.heads import cannot_serve, refusing
 from ..modeling.model import MultiTaskModel
 from ..modeling.padded import Padding
+from ..modeling.quantization import is_full_precision
 from ..tasks import Task
 
 
@@ -97,7 +98,7 @@ def dummy_losses(logits: Tensor) -> Tensor:
 
 
 def _compare(model: MultiTaskModel, split: dict[Tensor, Tensor]) -> None:
-    full_precision = model.backbone.dtype in (torch.float32, torch.float64) and model.device.type == "cpu"
+    full_precision = is_full_precision(model.backbone) and model.device.type == "cpu"
     tolerance = 1e-3 if full_precision else 5e-2  # an accelerator may round float32 products to 10 bits
     plain = {
         name: (parameter, parameter.grad) for name, parameter in model.named_parameters() if parameter.grad is not None

@@ -16,6 +16,7 @@ from transformers import Trainer, TrainingArguments
 from .. import compat
 from ..errors import UserError
 from ..gradients.shards import reshard
+from ..modeling import quantization
 from ..modeling.loading import require_one_device
 from ..modeling.model import MultiTaskModel
 
@@ -34,6 +35,7 @@ def avoid_data_parallel(args: TrainingArguments) -> None:
 def check_devices(model: nn.Module, accelerator: Accelerator, *, is_model_parallel: bool = False) -> None:
     state = accelerator.state
     require_one_device(model)
+    quantization.make_trainable(model)
     if state.distributed_type in _CANNOT_COMPARE or is_model_parallel:
         kind = "A device_map" if is_model_parallel else state.distributed_type.value
         raise UserError(f"{kind} cannot keep the tasks' gradients apart. Launch with DDP or FSDP2 instead.")
@@ -61,6 +63,8 @@ def _uses_fsdp(accelerator: Accelerator) -> bool:
 def _set_up_fsdp(plugin: Any, model: nn.Module) -> None:
     if plugin.fsdp_version != 2:
         raise UserError("FSDP version 1 flattens the tasks' gradients together. Set fsdp_version to 2.")
+    if quantization.quantized_layers(model):
+        raise UserError("A quantised model cannot be sharded here. Launch with DDP instead.")
     if plugin.ignored_modules is not None:
         raise UserError("The gradients of modules that FSDP ignores would differ by rank. Leave ignored_modules out.")
     if isinstance(plugin.cpu_offload, CPUOffloadPolicy):
