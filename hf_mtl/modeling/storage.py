@@ -5,7 +5,8 @@ manifest.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -83,7 +84,7 @@ def save(folder: Path, model: MultiTaskNetwork, state: Mapping[str, Tensor]) -> 
     backbone, tokenizer = model.backbone, model.tokenizer
     shared = {name: state[f"backbone.{name}"] for name in backbone.state_dict()}
     with model_files.replacing(folder) as staged:
-        with quantization.saving_given_state(backbone):
+        with quantization.saving_given_state(backbone), saving_on_any_rank(backbone):
             backbone.save_pretrained(staged, state_dict=adapters.base_state(shared))
         if adapters.has_adapter(backbone):
             adapters.write_adapter(staged, backbone, shared)
@@ -102,6 +103,20 @@ def save(folder: Path, model: MultiTaskNetwork, state: Mapping[str, Tensor]) -> 
         )
         (staged / MANIFEST).write_bytes(json.dumps(versioned(vars(manifest)), indent=2, ensure_ascii=False).encode())
         write_multitask_card(staged, model.record, model.tasks)
+
+
+@contextmanager
+def saving_on_any_rank(model: nn.Module) -> Iterator[None]:
+    """transformers writes a model only on rank 0, even for a machine with a disk of its own."""
+    hook = "should_save_on_this_rank"
+    models = [vars(one) for one in model.modules() if isinstance(one, PreTrainedModel) and hook not in vars(one)]
+    for attributes in models:
+        attributes[hook] = bool
+    try:
+        yield
+    finally:
+        for attributes in models:
+            del attributes[hook]
 
 
 def _read_tokenizer(folder: Path, runs_code: bool) -> PreTrainedTokenizerBase:

@@ -26,7 +26,11 @@ IDENTITY = "hf_mtl_identity.json"
 def checkpoints(folder: Path) -> list[Path]:
     """Oldest first."""
     found = (path for path in folder.glob("checkpoint-*/") if re.fullmatch(r"checkpoint-\d+", path.name))
-    return sorted(found, key=lambda path: int(path.name.partition("-")[2]))
+    return sorted(found, key=step_of)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.partition("-")[2])
 
 
 def complete_checkpoints(folder: Path) -> list[Path]:
@@ -64,10 +68,11 @@ def verify(checkpoint: Path) -> None:
         checksums.verify(checkpoint / name, entries[name])
 
 
-def to_resume(folder: Path, named: Path | None) -> Path:
-    """The named checkpoint, or else the folder's newest that is sound."""
+def to_resume(folder: Path, named: Path | None, last_step: int | None = None) -> Path:
+    """The named checkpoint, or else the folder's newest that is sound, up to `last_step`."""
     faults: list[str] = []
-    for checkpoint in [named] if named else reversed(checkpoints(folder)):
+    found = [path for path in checkpoints(folder) if last_step is None or step_of(path) <= last_step]
+    for checkpoint in [named] if named else reversed(found):
         try:
             verify(checkpoint)
         except DamagedFileError as error:

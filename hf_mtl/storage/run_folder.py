@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
@@ -34,6 +35,25 @@ def already_holds_run(folder: Path) -> UserError:
         f"{folder} already holds a run. Choose another output_dir, continue the run with resume_from_checkpoint, or "
         "replace it with MultiTaskConfig's overwrite_output_dir."
     )
+
+
+def is_shared(folder: Path, gather: Callable[[Any], list[Any]], *, is_first: bool) -> bool:
+    """Whether all ranks see the first one's folder. Every rank calls this."""
+    with ExitStack() as stack:
+        name = problem = None
+        try:
+            if is_first:
+                with writing(folder):
+                    folder.mkdir(parents=True, exist_ok=True)
+                    name = Path(
+                        stack.enter_context(tempfile.NamedTemporaryFile(dir=folder, prefix=".hf_mtl")).name
+                    ).name
+        except UserError as error:
+            problem = str(error)
+        name, problem = gather((name, problem))[0]
+        if problem:
+            raise UserError(problem)
+        return all(gather((folder / name).exists()))
 
 
 class OutputArguments(Protocol):
@@ -77,17 +97,25 @@ class RunFolder:
             yield
 
     def to_resume(self, named: Path | None) -> Path:
-        """The named checkpoint, or else the newest that is sound."""
-        problem = checkpoint = None
-        try:
-            checkpoint = checkpoint_folders.to_resume(self.path, named)
-        except UserError as error:
-            problem = error
-        if len(set(self._gather(checkpoint and checkpoint.name))) > 1:
-            raise UserError("The machines see different checkpoints. Use a shared output_dir, or save_on_each_node.")
-        if checkpoint is None:
-            raise UserError(str(problem))
-        return checkpoint
+        """The named checkpoint, or else the newest that is sound on every machine."""
+        newest = None
+        while True:
+            problem = checkpoint = None
+            try:
+                checkpoint = checkpoint_folders.to_resume(self.path, named, newest)
+            except UserError as error:
+                problem = error
+            steps = self._gather(None if checkpoint is None else 0 if named else checkpoint_folders.step_of(checkpoint))
+            if None in steps and set(steps) != {None}:
+                raise UserError(
+                    "The machines have no checkpoint in common. "
+                    f"Copy one into the output_dir of rank {steps.index(None)}."
+                )
+            if checkpoint is None:
+                raise UserError(str(problem))
+            if len(set(steps)) == 1:
+                return checkpoint
+            newest = min(steps)  # a run may be killed when only some of its machines have saved
 
     def start(self, checkpoint: Path | None) -> None:
         """Before training, which may continue a checkpoint."""

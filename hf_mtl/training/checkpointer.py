@@ -22,7 +22,7 @@ from ..modeling.model import MultiTaskModel
 from ..storage import checkpoint_folders, model_files
 from ..storage.checkpoint_folders import IDENTITY, RUN_STATE, read_run_state, read_tensors
 from ..storage.formats import read_json, versioned
-from ..storage.run_folder import RunFolder
+from ..storage.run_folder import RunFolder, is_shared
 from .identity import RunIdentity
 from .interruption import SIGNALS, Interruption
 from .module_weights import module_weights, name_or_path
@@ -54,6 +54,15 @@ class Checkpointer:
         self.resumed: Path | None = None
         self.interruption = Interruption()
         self.resumable_step: int | None = None  # of this run's last checkpoint with an optimiser
+        self._choose_saving_ranks()
+
+    def _choose_saving_ranks(self) -> None:
+        """Every machine must be able to read a checkpoint, and no two may write the same one."""
+        args, group = self._args, self._process_group
+        if group.gather(args.local_process_index).count(0) > 1:
+            args.save_on_each_node = not is_shared(Path(args.output_dir), group.gather, is_first=group.rank == 0)
+            if args.save_on_each_node:
+                logger.info("The machines do not share output_dir, so each saves its own checkpoints and model.")
 
     @property
     def run_folder(self) -> RunFolder:
@@ -114,6 +123,7 @@ class Checkpointer:
                 exportable = [callback for callback in callbacks if isinstance(callback, ExportableState)]
                 state.stateful_callbacks = TrainerState(stateful_callbacks=exportable).stateful_callbacks
                 state.save_to_json(str(staged / TRAINER_STATE_NAME))
+        self._process_group.barrier()  # an older checkpoint may be the only one that all machines have
         if args.should_save and args.save_total_limit:
             keep = {checkpoint, Path(state.best_model_checkpoint or checkpoint)}
             checkpoint_folders.rotate(folder, args.save_total_limit, keep)
@@ -129,7 +139,8 @@ class Checkpointer:
             live = model.state_dict(keep_vars=True)
             gathered = {tensor: self._gathered(tensor.detach()) for tensor in dict.fromkeys(live.values())}
             if self._args.should_save:
-                with self.run_folder.saving_model() if is_output_dir else model_files.replacing(folder) as staged:
+                replacing = self.run_folder.saving_model() if is_output_dir else model_files.replacing(folder)
+                with replacing as staged, storage.saving_on_any_rank(model):
                     write(staged, {name: gathered[tensor] for name, tensor in live.items()})  # ties stay one tensor
 
     def save_optimizer(

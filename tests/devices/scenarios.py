@@ -7,6 +7,7 @@ import faulthandler
 import json
 import logging
 import os
+import shutil
 import traceback
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -308,6 +309,29 @@ def audited(folder, layout):
     return {"suspicion": sorted(zip(rows["row"], rows["suspicion"], strict=True))}
 
 
+def on_two_hosts(folder, layout):
+    """Each rank is the first of its machine. One was killed before it had saved step 3."""
+    rank = int(os.environ["RANK"])
+    own, given = folder / f"host-{rank}", {"eval_dataset": sentences(3, 5)}
+    saving = {"save_strategy": "steps", "save_steps": 1, "eval_strategy": "steps", "eval_steps": 1, "dropout": 0.1}
+    saving |= {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    with mock.patch.object(TrainingArguments, "local_process_index", 0):
+        assert not build(folder / "shared", layout, save_on_each_node=True).args.save_on_each_node
+        unbroken = outcome(build(own, layout, given=given, **saving))
+        if rank:
+            shutil.rmtree(own / "checkpoint-3")
+        trainer = build(own, layout, given=given, **saving)
+        found = outcome(trainer, resume_from_checkpoint=True)
+        trainer.save_model()
+        assert trainer.checkpointer.resumed == own / "checkpoint-2"
+        build_stock(folder / f"stock-{rank}", layout).save_model()
+        AutoModelForSequenceClassification.from_pretrained(folder / f"stock-{rank}")
+        with pytest.raises(UserError, match="Copy one into the output_dir of rank 1"):
+            build(folder / "new" if rank else own, layout, given=given, **saving).train(True)
+    again = {"saved": MultiTaskModel.from_pretrained(own), "last": MultiTaskModel.from_pretrained(own / "checkpoint-3")}
+    return found | {"unbroken": unbroken} | {name: weights(model) for name, model in again.items()}
+
+
 def streamed(folder, layout):
     """Only the first rank's stream has the rows. A later run fails within it, and is resumed."""
 
@@ -378,6 +402,7 @@ RESUMED = {
 }
 ALL = EVALUATED | RESUMED | SAME | {"tokenized": tokenized, "moved": moved, "begun": begin, "audited": audited}
 ALL["resumed-in-stages"] = partial(resumed_in_stages, every=3, **STAGED["noise-auto"])
+ALL["two-hosts"] = on_two_hosts
 ALL["stock-causal-lm"] = beside_trainer
 BY_HAND = {
     "named-projection": partial(named_losses, method="projection", datasets=own_losses.rows),

@@ -46,7 +46,7 @@ COVER = {
         "standin": "lora audited",
     },
     "resuming": {
-        "ddp": "resumed resumed-stock streamed",
+        "ddp": "resumed resumed-stock streamed two-hosts",
         "fsdp": "resumed-lora resumed-in-stages moved begun",
         "three": "moved resumed-stock-lora",
         "standin": "moved",
@@ -206,6 +206,15 @@ def test_resuming_in_a_later_stage_is_bit_exact(results, layout, name):
     for rank in results(layout, name):
         assert len(rank["resumed"]) >= 2
         assert all(torch.equal(weights, rank["weights"]) for weights in rank["resumed"].values())
+
+
+@cases(["two-hosts"])
+def test_hosts_without_a_shared_disk_each_save_and_resume(results, layout, name):
+    first, second = results(layout, name)
+    assert torch.equal(first["last"], second["last"])
+    for host in (first, second):
+        assert host["log"] == host["unbroken"]["log"]
+        assert all(torch.equal(host["saved"], one["weights"]) for one in (first, host, host["unbroken"]))
 
 
 @cases(["moved"])
