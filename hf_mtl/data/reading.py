@@ -1,8 +1,10 @@
 """The one way in for data: files, saved folders, Hub ids and Python objects become a `datasets.Dataset`."""
 
+import operator
 import os
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -177,7 +179,7 @@ def read_folder(path: Path) -> Dataset:
 
 
 def read_hub(source: Mapping[str, Any], **options: Any) -> tuple[Any, str]:
-    keys = ("dataset", "config", "split", "streaming")
+    keys = ("dataset", "config", "split", "streaming", "where")
     for key in source:
         if key not in keys:
             raise unknown("key of a Hub dataset:", key, keys)
@@ -186,6 +188,14 @@ def read_hub(source: Mapping[str, Any], **options: Any) -> tuple[Any, str]:
         raise UserError(f"Write the Hub dataset {dict(source)} as {{dataset: ID, config: NAME, split: NAME}}.")
     where = f"{name} ({config}, {split})" if config else f"{name} ({split})"
     try:
-        return load_dataset(name, config, split=split, **options), where
+        dataset = load_dataset(name, config, split=split, **options)
     except (OSError, ValueError, RuntimeError) as error:
         raise UserError(f"Cannot load the dataset {where}. Check its id, config and split. {error}") from None
+    if not isinstance(wanted := source.get("where") or {}, Mapping):
+        raise UserError(f"Write `where` of the Hub dataset {where} as {{COLUMN: VALUE}}.")
+    for column, value in wanted.items():
+        if dataset.features is not None and column not in dataset.features:
+            raise unknown(f"column in `where` of {where}:", column, dataset.features)
+        dataset = dataset.filter(partial(operator.eq, value), input_columns=column)
+        where = f"{where.removesuffix(')')}, {column}={value})"
+    return dataset, where

@@ -174,7 +174,7 @@ def open_stream(source: Source) -> Stream:
     if isinstance(source, Mapping):
         dataset, where = read_hub(source, streaming=True)
         stream = _DatasetStream(dataset)
-        if (split := (dataset.info.splits or {}).get(source["split"])) is not None:
+        if not source.get("where") and (split := (dataset.info.splits or {}).get(source["split"])) is not None:
             stream.size = split.num_examples or None
     else:
         path, where = Path(source).expanduser(), os.fspath(source)

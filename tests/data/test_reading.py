@@ -15,6 +15,7 @@ from datasets import ClassLabel, Dataset, DatasetDict, Features, Value
 
 from hf_mtl.data import reading
 from hf_mtl.data.reading import as_dataset, read_batches, read_table
+from hf_mtl.data.streaming import open_stream
 from hf_mtl.errors import UserError
 
 CLEAN = {"text": ["Good, really", "café"], "label": ["pos", "neg"]}
@@ -283,3 +284,18 @@ def test_parquet_columns_of_one_name_are_refused(tmp_path):
     pq.write_table(pa.table([["a"], ["b"]], names=["text", "text"]), tmp_path / "a.parquet")
     with pytest.raises(UserError, match="two columns are named 'text'"):
         read_table(tmp_path / "a.parquet")
+
+
+def test_where_keeps_some_rows_of_a_hub_dataset(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    (tmp_path / "hub").mkdir()
+    (tmp_path / "hub" / "train.csv").write_text("text,category\na,x\nb,y\nc,x\n")
+    source = {"dataset": str(tmp_path / "hub"), "split": "train", "where": {"category": "x"}}
+    assert read_table(source)["text"] == open_stream(source).first_rows()["text"][:] == ["a", "c"]
+    for where, message in [
+        ({"categroy": "x"}, "Did you mean"),
+        ({"category": "z"}, r"category=z\) has no rows"),
+        ("x", "COLUMN"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            read_table(source | {"where": where})
