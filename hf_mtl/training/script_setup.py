@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,18 +14,23 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import IterableDataset
 from transformers import set_seed
+from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import EvalPrediction, PredictionOutput
 
 from .. import compat
 from ..batching.collating import fetch
-from ..batching.loader import TrainerBatch
+from ..batching.loader import Loader, TrainerBatch, TrainerLoader
 from ..config import fill_in, plain_settings
 from ..errors import UserError
 from ..gradients.shards import reshard
 from ..sampling.draw_log import Draw
+from ..step.resolving import Methods
+from ..storage.formats import parse_json
 from ..tasks import Task, check_names
 from .arguments import check_stock_arguments, is_overridden
+from .identity import RunIdentity
 from .scripts import is_indexed, is_plain_module, settings_for_text
 from .setup import Setup
 from .stock_model import with_adapter
@@ -34,6 +40,7 @@ logger = logging.getLogger("hf_mtl")
 
 SOLE_TASK = "task"
 _SAMPLE_ROWS = 2
+_STREAMED_SAMPLE_ROWS = 64
 _BY_DATASET = ("data_collator", "compute_metrics")
 
 
@@ -44,6 +51,7 @@ class ScriptSetup(Setup):
         super().__init__(trainer)
         self._peft_config = peft_config
         self._declared = tasks
+        self._beginnings: dict[int, tuple[Any, list[Any]]] = {}
         self._evaluated: str | None = None  # the key of the dataset that is being scored
         if tasks is not None and not (tasks and all(isinstance(task, Task) for task in tasks)):
             raise UserError('tasks must be a list of one or more Task objects, such as [Task("intent")].')
@@ -84,14 +92,43 @@ class ScriptSetup(Setup):
         refuse_splits(list(datasets))
         for key, dataset in datasets.items():
             where = f"train_dataset[{key!r}]" if self._is_keyed else "train_dataset"
+            if isinstance(dataset, IterableDataset):
+                dataset = datasets[key] = self._beginning(dataset)
             if not is_indexed(dataset):
                 raise UserError(
-                    f"{where} is a {type(dataset).__name__}, but a script's rows are read by number. Pass a "
-                    "map-style dataset: streams, frames and paths serve only tasks that read raw text."
+                    f"{where} is a {type(dataset).__name__}, which a script cannot read. Pass a "
+                    "torch or `datasets` dataset: frames and paths serve only tasks that read raw text."
                 )
             if not len(dataset):
                 raise UserError(f"{where} has no rows. Add some, or leave it out.")
         return datasets
+
+    def _beginning(self, stream: Any) -> list[Any]:
+        """A stream's first rows stand for it in probes. `Trainer`'s own loader reads it."""
+        if id(stream) not in self._beginnings:
+            with keeping_random_state():
+                rows = list(islice(stream, _STREAMED_SAMPLE_ROWS))
+            self._beginnings[id(stream)] = stream, self.trainer.process_group.broadcast(rows)
+        return self._beginnings[id(stream)][1]
+
+    def plan(self) -> tuple[Loader[Any], Methods]:
+        loader, methods = super().plan()
+        given = self.trainer.train_dataset
+        for key, dataset in given.items() if self._is_keyed else [(self.tasks[0].name, given)]:
+            if isinstance(dataset, IterableDataset) and not isinstance(loader, TrainerLoader):
+                raise UserError(
+                    f"Task {key!r}: with a script's own model, several datasets, a sampler or trusted rows need "
+                    "indexed rows, which a stream lacks. Pass one stream alone, or tasks that read raw text."
+                )
+        return loader, methods
+
+    def resuming(self, checkpoint: Path) -> RunIdentity:
+        if self._beginnings and parse_json(checkpoint / TRAINER_STATE_NAME)["epoch"] > 1:
+            raise UserError(
+                f"Cannot resume from {checkpoint}: its stream had started again, and Trainer's loader would lose the "
+                "place. Pass the checkpoint as the model of a new run, with the stream's `.repeat(None)`."
+            )
+        return super().resuming(checkpoint)
 
     @contextmanager
     def _serving(self, key: str | None) -> Iterator[None]:

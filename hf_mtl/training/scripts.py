@@ -2,6 +2,8 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from os import PathLike
 from typing import Any
 
 from torch import nn
@@ -19,6 +21,8 @@ _OF_A_SCRIPTS_TASK = ("name", "role", "weight", "batch_size", "noise_method", "c
 def is_script(trainer: Any, model: Any, tasks: Sequence[Task] | None, dataset: Any, collator: Any) -> bool:
     if is_plain_module(model):
         return True
+    if isinstance(model, str | PathLike | MultiTaskModel):
+        return False
     has_head = model is None or getattr(model, "base_model", model) is not model or hasattr(model, "lm_head")
     rows = [_first_row(one) for one in (dataset.values() if isinstance(dataset, Mapping) else [dataset])]
     is_tokenised = bool(rows) and all(row is not None and "input_ids" in row for row in rows)
@@ -61,6 +65,9 @@ def is_indexed(dataset: Any) -> bool:
 
 def _first_row(dataset: Any) -> Mapping[str, Any] | None:
     first = dataset[0] if is_indexed(dataset) and len(dataset) else None  # a transform may add columns
+    if isinstance(dataset, IterableDataset):
+        with suppress(Exception):  # which is reported with the task's name when its rows are read
+            first = next(iter(dataset), None)
     return first if isinstance(first, Mapping) else None
 
 

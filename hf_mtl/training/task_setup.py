@@ -115,9 +115,6 @@ class TaskSetup(Setup):
         )
         self._streamed = [task for task in declared if task.weight and stream_of(train.get(task.name))]
         self._check_streams()
-        is_tokenised = any("input_ids" in train[task.name].column_names for task in self._streamed)
-        if is_tokenised and self._declared is None and getattr(model, "base_model", model) is not model:
-            raise UserError(f"Training a script's own head {NOT_STREAMED} Pass `tasks` to stream under new heads.")
         validation = task_data.datasets_by_task("eval_dataset", given["eval_dataset"], declared)
         self.tasks = task_data.resolved_tasks(declared, train, validation)
         train, validation = all_tallied(self.tasks, train, training=True), all_tallied(self.tasks, validation)

@@ -276,7 +276,7 @@ def frozen():
         (lambda: {"model": Summed(), "tasks": own.tasks()}, "'wrong': its loss is missing"),
         (lambda: {"data": {"mood": own.rows(), "size": own.rows(6, 1, ["mood"])}}, "'wrong'.* both 'mood' and 'size'"),
         (lambda: {"data": {"mood": own.rows(), "size": []}}, r"train_dataset\['size'\] has no rows"),
-        (lambda: {"data": toys.sentences().to_iterable_dataset()}, "is a IterableDataset"),
+        (lambda: {"data": toys.sentences().to_pandas()}, "is a DataFrame"),
         (lambda: {"data": {"train": own.rows(), "test": own.rows()}}, "splits"),
         (lambda: {"tasks": [Task("mood", label="mood")]}, "`label` has no use"),
         (lambda: {"trusted_dataset": own.rows(6)}, "each row's own loss"),

@@ -10,6 +10,7 @@ import pytest
 import torch
 from datasets import ClassLabel, IterableDataset
 from datasets.distributed import split_dataset_by_node
+from transformers import Trainer, TrainingArguments
 
 from hf_mtl import MultiTaskModel, Task, UserError
 from hf_mtl.analysis.trials import Trials
@@ -17,8 +18,10 @@ from hf_mtl.batching.blocks import BlockStream
 from hf_mtl.data import streaming
 from hf_mtl.recipe import Recipe, check, run
 from hf_mtl.sampling import SAMPLERS
-from tests import layouts, toys
+from tests import layouts, own_losses, toys
 from tests.modeling import test_kinds
+from tests.training import test_named_losses as named_losses
+from tests.training import test_stock_scripts as stock_scripts
 
 BLOCK = 12
 ROWS = toys.sentences(53).select_columns(["text", "mood", "size"])
@@ -272,6 +275,28 @@ TRUSTED = {"trusted_dataset": toys.sentences(12, 4)}
 def test_what_a_stream_cannot_do_is_refused_by_name(tmp_path, settings, message):
     with pytest.raises(UserError, match=message):
         build(tmp_path, **{"train": generated()} | settings)
+
+
+@pytest.mark.parametrize("has_named_losses", [False, True])
+def test_a_scripts_lone_stream_gives_the_trainers_update_and_resumes(tmp_path, has_named_losses):
+    def trained(cls, name, checkpoint=None, **given):
+        torch.manual_seed(0)
+        model, collator, rows = stock_scripts.classifier()
+        if has_named_losses:
+            model = named_losses.Summed() if cls is Trainer else own_losses.Heads()
+            collator, rows = own_losses.collator(), own_losses.rows(13)
+        saving = {"save_strategy": "no" if checkpoint else "steps", "save_steps": 3, "max_steps": 6}
+        args = TrainingArguments(tmp_path / name, **stock_scripts.PLAIN | saving)
+        cls(model, args, collator, generated(list(rows)), **given).train(checkpoint)
+        return toys.weights(model)
+
+    ours = trained(toys.MultiTaskTrainer, "ours")
+    torch.testing.assert_close(ours, trained(Trainer, "stock"))
+    assert torch.equal(trained(toys.MultiTaskTrainer, "ours", str(tmp_path / "ours" / "checkpoint-3")), ours)
+    with pytest.raises(UserError, match="had started again"):
+        trained(toys.MultiTaskTrainer, "ours", True)
+    with pytest.raises(UserError, match="need indexed rows"):
+        trained(toys.MultiTaskTrainer, "refused", sampler="uniform")
 
 
 def test_a_recipe_streams_files_and_hub_datasets(tmp_path):
