@@ -1,5 +1,6 @@
-"""Every private name of transformers that this package uses. tests/test_compat.py checks each against the library."""
+"""Every private name of transformers and TRL that this package uses. tests/test_compat.py checks each of them."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -97,6 +98,22 @@ def to_device(trainer: Trainer, inputs: dict[str, Any]) -> dict[str, Any]:
 def count_labels(trainer: Trainer, batches: list[Any]) -> Tensor | None:
     """`num_items_in_batch` of these batches and the other ranks'."""
     return trainer._get_num_items_in_batch(batches, trainer.args.device)
+
+
+def prepare_sft_dataset(trainer: Any, dataset: Any, name: str) -> Any:
+    """As `SFTTrainer` prepares its own training data."""
+    trainer._reject_skip_prepare_without_labels({name: dataset}, trainer.data_collator)
+    if trainer._skip_prepare_dataset:
+        return dataset
+    args = trainer.args
+    return trainer._prepare_dataset(
+        dataset, trainer.processing_class, args, args.packing, trainer._formatting_func, name
+    )
+
+
+def detach_sft_metrics(trainer: Any) -> None:
+    """`SFTTrainer.compute_loss` adds to them for the log. From now on it adds to a copy."""
+    trainer._metrics = copy.deepcopy(trainer._metrics)
 
 
 def use_one_gpu(args: TrainingArguments) -> None:

@@ -22,7 +22,7 @@ from .gradients.process_group import ProcessGroup
 from .redaction import arguments_without_secrets
 from .reporting.console import without_load_reports
 from .tasks import Task
-from .training import devices
+from .training import devices, sft
 from .training.arguments import show_log, with_choices
 from .training.checkpointer import Checkpointer
 from .training.progress import prints_briefly, shorten_output
@@ -37,7 +37,10 @@ from .training.task_setup import TaskSetup
 
 
 class MultiTaskMixin(compat.TrainerHooks):
-    """The overrides that make a `Trainer` a `MultiTaskTrainer`. List it before the trainer class."""
+    """The overrides that make a `Trainer` a `MultiTaskTrainer`. List it before the trainer class.
+
+    That may be `Trainer`, `Seq2SeqTrainer` or TRL's `SFTTrainer`. Each dataset of a dictionary is then a task.
+    """
 
     args: MultiTaskConfig
     model: Any
@@ -68,6 +71,7 @@ class MultiTaskMixin(compat.TrainerHooks):
         **named: Any,
     ) -> None:
         """`named` may hold the six choices of `MultiTaskConfig`. The rest of it is for the trainer class."""
+        args = sft.sft_config(args, model) if sft.is_sft(self) else args
         self.args = args = with_choices(args, {name: named.pop(name) for name in CHOICES if name in named})
         show_log(args)
         devices.avoid_data_parallel(args)
@@ -96,6 +100,8 @@ class MultiTaskMixin(compat.TrainerHooks):
         is_brief = isinstance(self.setup, TaskSetup) and prints_briefly(args, callbacks)
         with without_load_reports() if is_brief else nullcontext():
             super().__init__(args=args, **self.setup.trainer_arguments(given), **named)
+        if sft.is_sft(self):
+            sft.prepare_datasets(self, train_dataset)
         if is_brief:
             shorten_output(self.callback_handler.callbacks, [task.name for task in self.tasks])
         self.optimizer_cls_and_kwargs = optimizer_cls_and_kwargs  # which `Seq2SeqTrainer` would not take
@@ -298,7 +304,9 @@ class MultiTaskMixin(compat.TrainerHooks):
             if not generates:
                 return found
         loss, logits, labels = super().prediction_step(model, inputs, prediction_loss_only, ignore_keys, **generation)
-        rows = None if loss is None or self.setup.scorer else devices.real_rows(self.accelerator, self.args)
+        if loss is None or self.setup.scorer or sft.is_sft(self):  # which would log the batch's figures twice
+            return loss, logits, labels
+        rows = devices.real_rows(self.accelerator, self.args)
         if rows is not None and (first := devices.first_rows(inputs, max(rows, 1))):
             loss, _, _ = super().prediction_step(model, first, True)
         return loss, logits, labels

@@ -11,6 +11,7 @@ from tests import toys
 def pytest_configure():
     torch.set_num_threads(1)  # the models are tiny, and test processes run side by side
     os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ.setdefault("CI", "1")  # or TRL's trainers report their use to the Hub
 
 
 def pytest_collection_finish():

@@ -65,14 +65,15 @@ def write_multitask_card(folder: Path, record: Record, tasks: Sequence[Task]) ->
     )
 
 
-def write_stock_card(folder: Path, record: Record, task: Task) -> None:
-    """The card of the transformers checkpoint or peft adapter that lies in the folder."""
+def write_stock_card(folder: Path, record: Record, task: Task, *others: Task) -> None:
+    """The card of the transformers checkpoint or peft adapter in the folder. The `others` have the same head."""
     library = "peft" if (folder / "adapter_config.json").is_file() else "transformers"
     snippet = stock_snippet(task, adapter=library == "peft", tokenizer=(folder / "tokenizer_config.json").is_file())
     summary = f"Trained with hf_mtl. It loads with {library}, and does not need hf_mtl."
     if task.pooling == "mean":
         summary += " Its last encoder layer only averages the tokens, so use it for inference, and do not fine-tune it."
-    _write(folder, _render(record, [task], record.name or task.name, summary, library, snippet))
+    name = record.name or ", ".join(one.name for one in (task, *others))
+    _write(folder, _render(record, [task, *others], name, summary, library, snippet))
 
 
 def with_repo_id(card: bytes, repo_id: str, revision: str | None) -> bytes:

@@ -87,7 +87,7 @@ def check_stock_arguments(args: TrainingArguments) -> None:
 
 
 def is_overridden(trainer: Any, method: str) -> bool:
-    return not getattr(getattr(trainer, method), "__module__", "").startswith(("transformers.", "hf_mtl."))
+    return not getattr(getattr(trainer, method), "__module__", "").startswith(("transformers.", "trl.", "hf_mtl."))
 
 
 def refuse_overrides(trainer: Any, methods: Iterable[str], reason: str) -> None:

@@ -143,6 +143,8 @@ class LossSetup(ScriptSetup):
             )
         self.tasks = list((declared | {name: Task(name) for name in origins if name not in declared}).values())
         check_names(self.tasks)
+        if probes and not self.is_named and not is_users_class(self.trainer.model):
+            self.tasks = self._of_the_models_kind(self.tasks)  # for the card
         sources: list[DataSource] = []
         for probe in probes:
             tasks = [task for task in self.tasks if task.name in probe.reached and task.weight]

@@ -63,7 +63,8 @@ class Publisher:
 
     def add_scores(self, split: str, metrics: Mapping[str, float], prefix: str, dataset: Any) -> None:
         names, scores = [task.name for task in self._tasks], record.finite_scores(metrics, prefix)
-        for name, found in (dict.fromkeys(names, scores) if self._model is None else by_task(scores, names)).items():
+        unprefixed = dict.fromkeys(names, scores) if self._model is None and len(names) == 1 else {}
+        for name, found in (by_task(scores, names) or unprefixed).items():
             if found:
                 self.record.scores.setdefault(name, {})[split] = found
                 self._add_dataset(name, split, dataset)
@@ -130,7 +131,7 @@ class Publisher:
         if self._model is not None:
             write_multitask_card(folder, self.record, self._model.tasks)
         elif self._tasks and self._tasks[0].kind:  # a stock script has its one task once it has training data
-            write_stock_card(folder, self.record, self._tasks[0])
+            write_stock_card(folder, self.record, *self._tasks)
 
     # Uploading
 

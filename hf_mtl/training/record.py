@@ -60,4 +60,4 @@ def finite_scores(metrics: Mapping[str, Any], prefix: str) -> dict[str, float]:
     """The scores that have this prefix, without it."""
     prefixed = {key.removeprefix(f"{prefix}_"): value for key, value in metrics.items() if key.startswith(f"{prefix}_")}
     numbers = {name: float(value) for name, value in prefixed.items() if isinstance(value, int | float)}
-    return {name: value for name, value in numbers.items() if name not in _SPEEDS and math.isfinite(value)}
+    return {name: value for name, value in numbers.items() if not name.endswith(_SPEEDS) and math.isfinite(value)}

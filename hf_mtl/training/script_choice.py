@@ -19,10 +19,16 @@ def script_setup(trainer: Any, tasks: Sequence[Task] | None, *, may_call: bool) 
     """
     stock, own = StockSetup(trainer, None, tasks), LossSetup(trainer, None, tasks)
     waits = is_overridden(trainer, "compute_loss") and not may_call
-    setup: ScriptSetup = own
-    may_be_stock = not (tasks or is_plain_module(trainer.model) or isinstance(trainer.train_dataset, Mapping))
-    if may_be_stock and (stock.is_plain if waits else not _has_named_losses(own, is_plain=stock.is_plain)):
-        setup = stock
+    if is_plain_module(trainer.model):
+        is_stock = False
+    elif isinstance(trainer.train_dataset, Mapping):
+        needs_stock = trainer.trusted_dataset is not None or trainer.is_fsdp_enabled
+        is_stock = not (own.has_user_loss or is_users_class(trainer.model)) and (
+            needs_stock or (len(trainer.train_dataset) > 1 and stock.packs_datasets())
+        )
+    else:
+        is_stock = not tasks and (stock.is_plain if waits else not _has_named_losses(own, is_plain=stock.is_plain))
+    setup = stock if is_stock else own
     if setup is stock or not waits:
         setup.load_data()
     else:

@@ -3,8 +3,9 @@
 import copy
 import logging
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -33,7 +34,8 @@ from .arguments import check_stock_arguments, is_overridden
 from .identity import RunIdentity
 from .scripts import is_indexed, is_plain_module, settings_for_text
 from .setup import Setup
-from .stock_model import with_adapter
+from .sft import is_sft, sft_arguments
+from .stock_model import stock_task, with_adapter
 from .task_data import refuse_splits
 
 logger = logging.getLogger("hf_mtl")
@@ -70,6 +72,8 @@ class ScriptSetup(Setup):
         check_stock_arguments(args)
         if args.metric_for_best_model == "score" and (args.best_metric_is_default or not given["compute_metrics"]):
             args.metric_for_best_model, args.greater_is_better = self.best_metric, False
+        if is_sft(self.trainer):
+            return sft_arguments(given, args, self._peft_config, self.trainer.trusted_dataset)
         if self._peft_config is None:
             return given
         if given["optimizers"][0] is not None:
@@ -149,8 +153,11 @@ class ScriptSetup(Setup):
         with self._serving(key):
             return compat.without_unused_columns(self.trainer, dataset)
 
-    def _first_rows(self, count: int) -> dict[str, Any]:
-        dataset, collator = self._collatable(*next(iter(self._train_datasets().items())))
+    def _first_rows(self, count: int, key: str | None = None) -> dict[str, Any]:
+        """Collated, and by default of the first dataset."""
+        datasets = self._train_datasets()
+        key = key or next(iter(datasets))
+        dataset, collator = self._collatable(key, datasets[key])
         with keeping_random_state():
             return dict(collator(fetch(dataset, list(range(min(count, len(dataset)))))))
 
@@ -158,6 +165,11 @@ class ScriptSetup(Setup):
     def _sample(self) -> dict[str, Any]:
         """A collated batch to probe with."""
         return self._first_rows(_SAMPLE_ROWS)
+
+    def _of_the_models_kind(self, tasks: Iterable[Task]) -> list[Task]:
+        """Tasks that the stock model's one head serves."""
+        head = stock_task(self.trainer.model, lambda: self._sample)
+        return [replace(task, kind=head.kind, text=head.text, label=head.label, labels=head.labels) for task in tasks]
 
     def load_data(self) -> None:
         vars(self).pop("_sample", None)
@@ -207,6 +219,8 @@ class ScriptSetup(Setup):
         state = trainer.state = copy.deepcopy(trainer.state)
         state.max_steps, state.epoch = state.max_steps or 1, state.epoch or 0.0  # a loss may follow a schedule
         trainer.current_gradient_accumulation_steps = 1
+        if is_sft(trainer):
+            compat.detach_sft_metrics(trainer)
         try:
             with torch.set_grad_enabled(training), keeping_random_state():
                 model.train(training)
@@ -249,7 +263,8 @@ class ScriptSetup(Setup):
         finally:
             self._evaluated = None
         primary = [f"{prefix}_{task.name}_loss" for task in self.tasks if task.primary]
-        if losses := [metrics[name] for name in primary if name in metrics]:
+        counted = primary if metrics.keys() & primary else [f"{prefix}_{key}_loss" for key in given]
+        if losses := [metrics[name] for name in counted if name in metrics]:
             metrics[f"{prefix}_loss"] = mean = fmean(losses)
             trainer.log(logs := {f"{prefix}_loss": mean})
             trainer.control = trainer.callback_handler.on_evaluate(self.args, trainer.state, trainer.control, logs)

@@ -13,13 +13,14 @@ from transformers import PreTrainedModel, Seq2SeqTrainer
 from ..modeling.model import MultiTaskModel
 from ..tasks import Task
 from .arguments import is_overridden
+from .sft import is_sft
 from .stock_model import without_peft
 
 _OF_A_SCRIPTS_TASK = ("name", "role", "weight", "batch_size", "noise_method", "clean_validation")
 
 
 def is_script(trainer: Any, model: Any, tasks: Sequence[Task] | None, dataset: Any, collator: Any) -> bool:
-    if is_plain_module(model):
+    if is_plain_module(model) or is_sft(trainer):
         return True
     if isinstance(model, str | PathLike | MultiTaskModel):
         return False

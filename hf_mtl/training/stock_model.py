@@ -1,6 +1,6 @@
-"""See a stock fine-tuning script's model as a backbone with one task."""
+"""See a stock fine-tuning script's model as a backbone with one head."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +15,7 @@ from transformers import (
 lazy from peft import get_peft_model
 
 from ..errors import UserError
+from ..gradients.parameters import ParameterTable
 from ..gradients.shards import reshard, stock_class
 from ..modeling.adapters import lora_config
 from ..modeling.heads import Head, backbone_of
@@ -72,18 +73,27 @@ def stock_task(model: Any, collated: Callable[[], Mapping[str, Tensor]]) -> Task
     return Task("task", kind=kind, text="input_ids", label="labels", labels=labels)
 
 
-def as_multi_task_model(model: Any, task: Task) -> MultiTaskModel:
+def as_multi_task_model(model: Any, tasks: Sequence[Task]) -> MultiTaskModel:
     """A model that shares every layer with the stock one, so that training it trains that."""
     stock = without_peft(model)
-    if problem_type := next((name for name, kind in _PROBLEM_TYPES.items() if kind == task.kind), None):
+    if problem_type := next((name for name, kind in _PROBLEM_TYPES.items() if kind == tasks[0].kind), None):
         stock.config.problem_type = problem_type  # as the stock heads write it, when they compute a loss
     backbone = backbone_of(stock)
     if isinstance(model, FSDPModule):
-        return _NeverPacked(backbone, [task], heads=[_ShardedHead(model, stock, backbone)])
-    return MultiTaskModel(backbone, [task], heads=[Head(stock, backbone)])
+        return _NeverPacked(backbone, tasks, heads=[_ShardedHead(model, stock, backbone)] * len(tasks))
+    return _OneHead(backbone, tasks, heads=[Head(stock, backbone)] * len(tasks))
 
 
-class _NeverPacked(MultiTaskModel):
+class _OneHead(MultiTaskModel):
+    def parameter_table(self) -> ParameterTable:
+        """Several tasks share the head too."""
+        table = super().parameter_table()
+        if len(self.tasks) == 1:
+            return table
+        return ParameterTable([*table.shared, *table.task_specific], {name: [] for name in table.by_task})
+
+
+class _NeverPacked(_OneHead):
     can_pack = False  # a packed pass would call the backbone on its own
 
 

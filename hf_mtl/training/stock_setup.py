@@ -16,16 +16,18 @@ from ..batching.rows import RowSource
 from ..batching.sources import DataSource
 from ..errors import UserError
 from ..modeling.families import family
+from ..modeling.heads import backbone_of
 from ..modeling.mean_pooling import refuse_pooling_layer
 from ..options import is_one_of
 from ..step.model_objective import ModelObjective
 from ..step.objective import LossWeight, Objective
 from ..step.task_objective import TaskObjective
-from . import task_data
+from ..tasks import Task, check_names
+from . import sft, task_data
 from .arguments import check_stock_arguments, refuse_overrides
 from .devices import compiler_options
-from .script_setup import ScriptSetup
-from .stock_model import as_multi_task_model, is_transformers_own, stock_task, without_peft
+from .script_setup import SOLE_TASK, ScriptSetup
+from .stock_model import as_multi_task_model, is_transformers_own, without_peft
 from .trusted_data import TokenisedTrustedData
 
 logger = logging.getLogger("hf_mtl")
@@ -34,13 +36,17 @@ _NEEDS_UNIT_LOSSES = "trusted rows and methods need each row's own loss"
 
 
 class StockSetup(ScriptSetup):
-    """Without trusted rows and methods, the batches and the loss are `Trainer`'s own. With them, they are a task's."""
+    """Without trusted rows and methods, the batches and the loss are `Trainer`'s own. With them, they are a task's.
+
+    So they are with a dictionary of datasets, each of which is a task of the model's one head.
+    """
 
     @property
     def is_plain(self) -> bool:
         args = self.args
         return (
             self.trainer.trusted_dataset is None
+            and not self._is_keyed
             and is_one_of(args.sampler, "auto", "all")
             and is_one_of(args.loss_scaling, "auto", "none")
             and is_one_of(args.gradient_method, "auto", "sum")
@@ -67,25 +73,36 @@ class StockSetup(ScriptSetup):
             return [], {}
         refuse_pooling_layer(trainer.model.config)
         without_peft(trainer.model).use_kernels = False  # as in every backbone
-        self.tasks = [task] = [stock_task(trainer.model, lambda: self._sample)]
+        datasets, declared = self._train_datasets(), {task.name: task for task in self._declared or ()}
+        for task in declared.values():
+            if task.weight and task.name not in datasets:
+                raise task.error(f"train_dataset has only {', '.join(datasets)}. Add its data, or set its weight to 0.")
+        self.tasks = self._of_the_models_kind((declared | {k: Task(k) for k in datasets if k not in declared}).values())
+        check_names(self.tasks)
+        if not (trained := [task for task in self.tasks if task.weight]):
+            raise UserError("Every task has weight 0, so nothing would be trained. Give one a weight.")
         self.check_settings()
         if not self.is_plain:
-            if "labels" not in self._sample:
+            if any("labels" not in self._first_rows(1, key) for key in datasets):
                 raise UserError("The collated batches have no `labels`. Name the label column `label` or `labels`.")
             if self.args.train_sampling_strategy not in ("random", "sequential"):
                 strategy = self.args.train_sampling_strategy
                 logger.warning("train_sampling_strategy=%r has no use: rows are packed, in random order.", strategy)
         given = task_data.by_task("trusted_dataset", trainer.trusted_dataset, self.tasks)
         self.trusted = TokenisedTrustedData(self.tasks, given)
-        train, trusted = self.trusted.withhold(self._train_datasets(), self.args)
-        if self.trusted.withheld and trainer.compute_metrics is None:
+        train, trusted = self.trusted.withhold(datasets, self.args)
+        if (
+            self.trusted.withheld.keys()
+            - task_data.by_task("compute_metrics", trainer.compute_metrics, self.tasks).keys()
+        ):
             raise UserError("trusted_holdout scores the withheld rows with compute_metrics. Pass that function.")
 
-        def rows(dataset: Any) -> RowSource:
+        def rows(task: Task, dataset: Any) -> RowSource:
             padding = getattr(trainer.model.config, "pad_token_id", None) or 0
-            return CollatedRows(*compat.without_unused_columns(trainer, dataset), task, padding)
+            return CollatedRows(*self._collatable(task.name, dataset), task, padding)
 
-        return [DataSource(rows(train[task.name]), self.tasks)], {name: rows(trusted[name]) for name in trusted}
+        sources = [DataSource(rows(task, train[task.name]), [task]) for task in trained]
+        return sources, {task.name: rows(task, trusted[task.name]) for task in trained if task.name in trusted}
 
     def backbone(self) -> nn.Module:
         return self.trainer.model if self.is_plain else without_peft(self.trainer.model).base_model
@@ -111,7 +128,7 @@ class StockSetup(ScriptSetup):
 
     def _task_objective(self) -> TaskObjective:
         smoother = self.trainer.label_smoother  # `Trainer` has none for multi-label targets
-        model = as_multi_task_model(self.trainer.model, self.tasks[0])
+        model = as_multi_task_model(self.trainer.model, self.tasks)
         return self.task_objective(model, smoother.epsilon if smoother else 0.0)
 
     # `Trainer`'s own loss
@@ -122,18 +139,31 @@ class StockSetup(ScriptSetup):
             raise UserError(f"compute_loss gave {list(loss)}, but failed before training. Pass `tasks` to see why.")
         return loss / self._divisor(batch)
 
+    @property
+    def _may_pack(self) -> bool:
+        """Whether nothing in the model or the trainer is known to change the loss, or to need padded batches."""
+        trainer, stock = self.trainer, without_peft(self.trainer.model)
+        return bool(
+            is_transformers_own(stock)
+            and family(backbone_of(stock))
+            and not (self.has_user_loss or compat.has_custom_loss_function(stock))
+            and trainer.loss_is_scaled_for_ga is None
+            and (not sft.is_sft(trainer) or sft.has_plain_loss(trainer))
+            and not (trainer.is_fsdp_enabled or self.args.neftune_noise_alpha or _has_hooks(stock))
+            and getattr(trainer.model, "active_peft_config", None) in (None, *_lora_configs(trainer.model))
+        )
+
+    def packs_datasets(self) -> bool:
+        """Whether the batches of a dictionary's datasets can run as one, without padding."""
+        if not self._may_pack or getattr(config := self.trainer.model.config, "output_router_logits", False):
+            return False
+        [task] = self._of_the_models_kind([Task(SOLE_TASK)])
+        return all(is_packable(self._first_rows(8, key), task, config) for key in self._train_datasets())
+
     def _packed(self) -> TaskObjective | None:
         """The same loss without padding, if it is sure to be the same."""
         trainer, [task], stock = self.trainer, self.tasks, without_peft(self.trainer.model)
-        if (
-            is_transformers_own(stock)
-            and family(stock if stock.config.is_encoder_decoder else stock.base_model)
-            and not (self.has_user_loss or compat.has_custom_loss_function(stock))
-            and trainer.loss_is_scaled_for_ga is None
-            and not (trainer.is_fsdp_enabled or self.args.neftune_noise_alpha or _has_hooks(stock))
-            and getattr(trainer.model, "active_peft_config", None) in (None, *_lora_configs(trainer.model))
-            and "labels" in self._sample
-        ):
+        if self._may_pack and "labels" in self._sample and not sft.is_sft(trainer):  # whose loss also feeds its log
             objective = self._task_objective()
             fits = objective.packed and is_packable(self._sample, task, stock.config) and self._has_same_loss(objective)
             if not trainer.process_group.any(torch.tensor(not fits)):
@@ -144,7 +174,7 @@ class StockSetup(ScriptSetup):
         return None
 
     def _has_same_loss(self, objective: TaskObjective) -> bool:
-        [task], config = self.tasks, objective.model.config
+        task, config = self.tasks[0], objective.model.config
         if getattr(config, "output_router_logits", False):  # its term may be too small to see
             return False
         with self._probing():
@@ -160,7 +190,7 @@ class StockSetup(ScriptSetup):
         return math.isclose(found, expected, rel_tol=1e-3 if is_exact else 5e-2, abs_tol=1e-5 if is_exact else 1e-2)
 
     def logged(self, metrics: dict[str, float]) -> dict[str, float]:
-        return {name: value for name, value in metrics.items() if "/" not in name}  # the task has no name
+        return {name: value for name, value in metrics.items() if self._is_keyed or "/" not in name}
 
 
 def _has_hooks(model: nn.Module) -> bool:

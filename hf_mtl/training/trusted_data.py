@@ -87,7 +87,7 @@ class TrustedData:
 
 
 class TokenisedTrustedData(TrustedData):
-    """A stock script's one dataset, whose rows hold `input_ids` and numbers for labels."""
+    """A stock script's datasets, whose rows hold `input_ids` and numbers for labels."""
 
     def _check(self) -> None:
         for task in self._tasks:
@@ -115,8 +115,8 @@ class TokenisedTrustedData(TrustedData):
         for task in self._tasks:
             keys = self._keys(task, self._given[task.name])
             for dataset in data.values() if isinstance(data, Mapping) else [data]:
-                if not hasattr(dataset, "__len__"):  # a stream
-                    continue
+                if not hasattr(dataset, "__len__") or not len(dataset) or "input_ids" not in dataset[0]:
+                    continue  # a stream, or texts that the trainer has yet to prepare
                 if len(rows := np.flatnonzero(np.isin(keys, self._keys(task, dataset)))):
                     logger.warning(
                         "trusted_dataset, %s: %d of %d trusted rows overlap with the %s data, so scores may be too "

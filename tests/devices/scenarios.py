@@ -37,6 +37,7 @@ from tests import own_losses, reference, toys
 from tests.devices import cuda_on_cpu, stand_in
 from tests.devices.simulating import After, Poison, create_fsdp_accelerator, save_and_stop, with_scaler
 from tests.modeling import test_kinds
+lazy from tests import other_trainers
 
 GLOBAL_BATCH = 12
 LORA = {"r": 2, "target_modules": ["query", "value"], "init_lora_weights": False}
@@ -210,6 +211,10 @@ def named_losses(folder, layout, method, datasets):
     rows = own_losses.rows(8, 3)
     loss = trainer.evaluate(rows)["eval_size_loss"]
     return found | {"losses": [loss, trainer.model(**own_losses.collator()(rows))["losses"]["size"].item()]}
+
+
+def on_sft_trainer(folder, layout, method, **settings):
+    return other_trainers.beside_reference(folder, "sft", method, **COMMON | layout.settings | settings)[0]
 
 
 def of_kinds(folder, layout, family, names):
@@ -408,6 +413,8 @@ BY_HAND = {
     "named-projection": partial(named_losses, method="projection", datasets=own_losses.rows),
     "named-metabalance": partial(named_losses, method="metabalance", datasets=own_losses.two_datasets),
 }
+BY_HAND["sft-projection"] = partial(on_sft_trainer, method="projection")
+BY_HAND["sft-packed-metabalance"] = partial(on_sft_trainer, method="metabalance", padding_free=True)
 ALL |= BY_HAND
 ALL["bf16"] = partial(trained, bf16=True, max_steps=2, **METHODS["projection"])
 BACKBONES = {
