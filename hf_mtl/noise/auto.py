@@ -1,7 +1,7 @@
 """The default method: find the believable labels, train a teacher on them, and let it relabel the rest."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -52,6 +52,9 @@ class Auto(NoiseMethod):
         labels = aggregated(context.labels)
         if stage == "self_training":
             return _student_data(context)
+        if labels.votes and len(labels.trusted_rows):
+            # They show better than the votes how far a label can be believed.
+            labels = replace(labels, votes=None, soft=None)
         if stage != "main" or not len(labels.trusted_rows):
             # Uncorrected, so that the model treats checked rows like the rest.
             return StageData(labels.training_rows, _sure_part(labels))
