@@ -2,7 +2,8 @@
 
 python -m benchmarks.recipe_cards [RECIPE ...]
 
-The card of noisy_translation comes from `python -m benchmarks.translation_noise --card`.
+The card of noisy_translation comes from `python -m benchmarks.translation_noise --card`, and that of chat_mix from
+`python -m benchmarks.chat_mix --card`.
 """
 
 import argparse

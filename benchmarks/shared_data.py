@@ -1,7 +1,10 @@
 """The real data sets, which are kept outside the repository."""
 
+import gzip
+import json
 import os
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from datasets import Dataset
@@ -12,8 +15,18 @@ def folder() -> Path:
     return Path(os.environ.get("HF_MTL_SHARED", Path(__file__).resolve().parents[2] / "shared"))
 
 
-def load(name: str, split: str = "train") -> Dataset:
+def _path(name: str, split: str) -> Path:
     path = folder() / "data" / name / f"{split}.jsonl.gz"
     if not path.is_file():
         raise SystemExit(f"{path} is missing. Set HF_MTL_SHARED to the folder that holds data/.")
-    return Dataset.from_pandas(pd.read_json(path, lines=True, dtype=False, precise_float=True))
+    return path
+
+
+def load(name: str, split: str = "train") -> Dataset:
+    return Dataset.from_pandas(pd.read_json(_path(name, split), lines=True, dtype=False, precise_float=True))
+
+
+def records(name: str, split: str = "train") -> list[dict[str, Any]]:
+    """For rows whose objects differ in their keys."""
+    with gzip.open(_path(name, split)) as lines:
+        return list(map(json.loads, lines))

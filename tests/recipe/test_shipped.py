@@ -29,6 +29,7 @@ CASES = {
     "noisy_labels": ("bert", {".": SINGLE}),
     "noisy_translation": ("t5", {".": laid_out("pairs")}),
     "lora_instructions": ("llama", {"chat": laid_out("chat"), "instructions": laid_out("instructions")}),
+    "chat_mix": ("llama", {".": laid_out("instructions"), "tools": laid_out("chat")}),
 }
 
 
