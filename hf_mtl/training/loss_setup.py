@@ -110,10 +110,10 @@ class LossSetup(ScriptSetup):
             if not (constant := [name for name in reached if not reached[name] and name not in idle]):
                 break
         else:
-            raise UserError(
-                f"Task {constant[0]!r}: its loss depended on no trainable parameter in {len(order)} batches. Do not "
-                "detach it, or set the task's weight to 0."
-            )
+            problem = f"Task {constant[0]!r}: its loss depended on no trainable parameter in {len(order)} batches."
+            if all(parameter.requires_grad for parameter in self.trainer.model.parameters()):
+                raise UserError(f"{problem} Do not detach it, or set the task's weight to 0.")
+            logger.warning("%s Unless its layers are only frozen for now, it teaches nothing.", problem)
         if is_named:
             return [_Probe(keys, rows, reached, True)]
         return [_Probe([key], rows, {name: reached[name]}, False) for key, name in zip(keys, reached, strict=True)]

@@ -11,6 +11,7 @@ from hf_mtl import MultiTaskTrainer, Task, UserError, report
 from hf_mtl.storage.checkpoint_folders import complete_checkpoints
 from tests import own_losses as own
 from tests import toys
+from tests.devices.simulating import After
 from tests.own_losses import Heads
 
 NAMES = ["mood", "wrong", "size", "close"]
@@ -292,6 +293,16 @@ def frozen():
 def test_mistakes_are_refused_at_construction(tmp_path, given, message):
     with pytest.raises(UserError, match=message):
         build(tmp_path, **given())
+
+
+def test_a_callback_may_thaw_the_layers_that_a_loss_needs(tmp_path, caplog):
+    trainer = build(tmp_path, frozen())
+    trainer.add_callback(After(2, lambda control: trainer.model.requires_grad_(True)))
+    seen = toys.Gradients(trainer)
+    trainer.train()
+    table = trainer.model.encoder.embeddings.word_embeddings.weight
+    assert [table in gradients for gradients in seen.updates] == [False, False, True]
+    assert "Task 'wrong': its loss depended on no trainable parameter" in caplog.text
 
 
 def test_choices_do_not_stay_in_the_arguments(tmp_path):
