@@ -235,7 +235,10 @@ class MultiTaskNetwork(nn.Module):
         for (number, task), output in zip(requests, outputs, strict=True):
             rows = packed.parts[number].rows
             unit_rows = torch.from_numpy(np.repeat(packed.rows(number), rows.unit_counts(task.spec.per_word)))
-            answers.append(HeadOutput(number, task.name, self._by_unit(output.float(), rows, task), unit_rows))
+            values = self._by_unit(output.float(), rows, task)
+            if isinstance(self, FSDPModule) and self.is_packing:  # it warns of an output that is a view
+                values = values.clone()
+            answers.append(HeadOutput(number, task.name, values, unit_rows))
         return answers
 
     def _padded(self, rows: Rows, task: Task, padding: Padding | None) -> Tensor:

@@ -4,32 +4,46 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
 from ..batching.packing import PackedBatch, SetRowIds, TaskInputs
 from ..gradients.engine import LoopEngine, OnePassEngine
+from ..gradients.process_group import ProcessGroup
 from ..gradients.segments import SlotLoss, Unsplittable
+from ..gradients.sharded import ShardedEngine
+from ..gradients.shards import full_tensor, stock_class
 from ..gradients.store import GradientStore
 from ..modeling import probe
+from ..modeling.families import family
 from ..modeling.heads import cannot_serve, refusing
 from ..modeling.model import MultiTaskModel
 from ..modeling.padded import Padding
 from ..modeling.quantization import is_full_precision
 from ..tasks import Task
 
+_PACKING_DIFFERS = "the answers of a packed pass differed from the plain ones on a probe"
 
-def choose_engine(model: MultiTaskModel, obstacle: str | None = None) -> tuple[LoopEngine, str]:
+
+def choose_engine(
+    model: MultiTaskModel, obstacle: str | None = None, process_group: ProcessGroup | None = None
+) -> tuple[LoopEngine, str]:
     """The fastest engine that is shown to be exact for this model, and a line for the log."""
     model.probed.clear()  # the model may have been changed since
     for task in probe.distinct_tasks(model):
         probe.require_sound(model, task)
-    if obstacle is None and not model.can_pack:
+    if model.is_sharded:
+        for task in probe.distinct_tasks(model):
+            _require_padding(model, task)
+        obstacle = obstacle or _obstacle_under_fsdp(model)
+    elif obstacle is None and not model.can_pack:
         obstacle = f"the one-pass path does not cover this {type(model.backbone).__name__}"
         if model.probed.get("packing") is False:
-            obstacle = "the answers of a packed pass differed from the plain ones on a probe"
+            obstacle = _PACKING_DIFFERS
     if obstacle is None:
         try:
-            engine = OnePassEngine(model)
-            _probe(model, engine)
+            ranks = process_group if process_group and model.is_sharded else ProcessGroup()
+            engine = ShardedEngine(model, ranks) if model.is_sharded else OnePassEngine(model)
+            _probe(model, engine, ranks)
             return engine, "Fast path: packed rows, one pass for all tasks. It matched one pass per task on a probe."
         except Unsplittable as error:
             obstacle = str(error)
@@ -43,11 +57,25 @@ def choose_engine(model: MultiTaskModel, obstacle: str | None = None) -> tuple[L
     return LoopEngine(model), path
 
 
+def _require_padding(model: MultiTaskModel, task: Task) -> None:
+    if model.padding(task).side is None:
+        reason = "padding changes its answers, and FSDP needs equally many passes on all ranks"
+        raise cannot_serve(task, model.config, reason, "Launch with DDP instead.")
+
+
+def _obstacle_under_fsdp(model: MultiTaskModel) -> str | None:
+    if not isinstance(model, FSDPModule):
+        return "FSDP gathers a stock script's weights only in the model's own forward"
+    # Replaced forwards read a layer's weights from outside it, where FSDP has not gathered them.
+    if (covered := family(model.backbone)) is None or covered.forwards:
+        return f"under FSDP the one-pass path does not cover this {stock_class(model.backbone).__name__}"
+    if any(isinstance(module, FSDPModule) for module in model.heads.modules()):
+        return "FSDP wraps a head on its own, which ranks would call unequally often"
+    return None if probe.packs_exactly(model) else _PACKING_DIFFERS
+
+
 def _require_trainable(model: MultiTaskModel, task: Task) -> None:
     if model.is_sharded:
-        if model.padding(task).side is None:
-            reason = "padding changes its answers, and FSDP needs equally many passes on all ranks"
-            raise cannot_serve(task, model.config, reason, "Launch with DDP instead.")
         return
     packed = PackedBatch([TaskInputs(probe.dummy_rows(model, task, [7, 5]), (task.name,))])
     model.padding(task)
@@ -66,7 +94,7 @@ def probed_tasks(model: MultiTaskModel) -> list[Task]:
     return tasks if len(tasks) > 1 else [model.tasks[0], model.tasks[-1]]
 
 
-def _probe(model: MultiTaskModel, engine: OnePassEngine) -> None:
+def _probe(model: MultiTaskModel, engine: OnePassEngine, ranks: ProcessGroup) -> None:
     """Compare the engine with plain autograd on dummy rows, tensor by tensor."""
     parts = [
         TaskInputs(probe.dummy_rows(model, task, [7 if slot else probe.longest(model, task), 5], slot), (task.name,))
@@ -80,7 +108,7 @@ def _probe(model: MultiTaskModel, engine: OnePassEngine) -> None:
         ]
 
     with probe.probing(model):
-        store = GradientStore(model.parameter_table(), engine.tables)
+        store = GradientStore(model.parameter_table(), engine.tables, ranks)
         store.begin(len(parts))
         with model.packing():
             engine.backward(partial(forward, PackedBatch(parts)), store)
@@ -88,7 +116,7 @@ def _probe(model: MultiTaskModel, engine: OnePassEngine) -> None:
         for slot, part in enumerate(parts):
             (loss,) = forward(PackedBatch([part]), lambda row_ids: None, Padding.ALONE)
             if loss.losses.requires_grad:
-                loss.losses.sum().backward()
+                (loss.losses.sum() * ranks.size).backward()  # FSDP averages what the store adds up
                 _compare(model, store.gradient(slot))
                 model.zero_grad()
 
@@ -98,10 +126,12 @@ def dummy_losses(logits: Tensor) -> Tensor:
 
 
 def _compare(model: MultiTaskModel, split: dict[Tensor, Tensor]) -> None:
-    full_precision = is_full_precision(model.backbone) and model.device.type == "cpu"
+    full_precision = is_full_precision(model.backbone) and model.device.type == "cpu" and not model.is_sharded
     tolerance = 1e-3 if full_precision else 5e-2  # an accelerator may round float32 products to 10 bits
     plain = {
-        name: (parameter, parameter.grad) for name, parameter in model.named_parameters() if parameter.grad is not None
+        name: (parameter, full_tensor(parameter.grad))
+        for name, parameter in model.named_parameters()
+        if parameter.grad is not None
     }
     norms = {name: gradient.norm().item() for name, (_, gradient) in plain.items()}
     floor = 0.01 * max(norms.values())  # some gradients, such as a key bias's, are nothing but rounding

@@ -18,6 +18,7 @@ from ..batching.sources import TaskBatch, weighted
 from ..gradients.alignment import agreeing, loss_alignments
 from ..gradients.engine import Forward, LoopEngine, OnePassEngine
 from ..gradients.process_group import ProcessGroup
+from ..gradients.sharded import ShardedEngine
 from ..gradients.shards import reshard
 from ..gradients.static import StaticEngine
 from ..gradients.store import GradientStore
@@ -47,6 +48,7 @@ class TaskObjective(Objective[Sequence[TaskBatch]]):
     ) -> None:
         super().__init__(model, model.parameter_table(), engine, process_group)
         self.packed = isinstance(engine, OnePassEngine)
+        self._is_sharded = isinstance(engine, ShardedEngine)  # then a layer has its weights only while it runs
         self.autocast = autocast
         self._splits_by_row = getattr(family(model.backbone), "splits_by_row", False)
         self._seed = seed
@@ -78,7 +80,7 @@ class TaskObjective(Objective[Sequence[TaskBatch]]):
         return nullcontext() if mask is None or self._masks_in_backward(mask) else sdpa_kernel(SDPBackend.MATH)
 
     def _masks_in_backward(self, mask: LossMask) -> bool:
-        return self.packed and mask.per_row and self._splits_by_row
+        return self.packed and mask.per_row and self._splits_by_row and not self._is_sharded
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -150,7 +152,7 @@ class TaskObjective(Objective[Sequence[TaskBatch]]):
         engine = self.engine
         if isinstance(engine, OnePassEngine) and self._masks_in_backward(mask):
             alignments = engine.masked_backward(forward, store, mask.direction)[rows]
-        elif isinstance(engine, OnePassEngine) and not self._recomputes(packed):
+        elif isinstance(engine, OnePassEngine) and not (self._is_sharded or self._recomputes(packed)):
             alignments = engine.masked_backward_by_unit(forward, store, mask.direction, pooled)
         else:
             alignments = self._masked_in_two_passes(packed, mask, forward, store, pooled)

@@ -177,22 +177,20 @@ class Setup(ABC):
     def task_objective(self, model: MultiTaskModel, label_smoothing: float) -> TaskObjective:
         """With the fastest engine that is exact on every rank."""
         trainer, obstacle = self.trainer, None
-        if trainer.is_fsdp_enabled:
-            obstacle = "FSDP shards each task's gradient as it is computed"
-        elif self.args.neftune_noise_alpha:
+        if self.args.neftune_noise_alpha:
             obstacle = "NEFTune scales its noise by the padded length"
-        engine, path = choose_engine(model, obstacle)
+        engine, path = choose_engine(model, obstacle, trainer.process_group)
         is_slow = type(engine) is LoopEngine
         if trainer.process_group.any(torch.tensor(is_slow)) and not is_slow:
             engine, path = choose_engine(model, "the probe failed on another rank")
         logger.log(logging.WARNING if type(engine) is LoopEngine else logging.INFO, path)
         autocast, compiler = trainer.accelerator.autocast, compiler_options(trainer.accelerator)
-        if isinstance(engine, OnePassEngine) and self.args.static_shapes:
+        if isinstance(engine, OnePassEngine) and self.args.static_shapes and not trainer.is_fsdp_enabled:
             engine = with_speedups(
                 model, engine, autocast, trainer.process_group, compiler=compiler, graphs=self.args.cuda_graphs
             )
         elif compiler:
-            logger.warning("torch_compile has no effect without the one-pass path and static_shapes.")
+            logger.warning("torch_compile has no effect under FSDP, or without the one-pass path and static_shapes.")
         return TaskObjective(
             model,
             engine,

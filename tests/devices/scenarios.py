@@ -238,6 +238,12 @@ def of_kinds(folder, layout, family, names):
     return found
 
 
+def chunked(folder, layout):
+    """Ranks compute the logits of a tied head in unequally many chunks."""
+    with mock.patch("hf_mtl.modeling.network.chunk_size", lambda vocabulary: 4):
+        return of_kinds(folder, layout, "llama", ("reply", "mood"))
+
+
 def answered(folder, layout, family, **settings):
     """Each task's gradient, and the pipeline's answers."""
     names, still = test_kinds.SERVED[family], {"learning_rate": 0.0, "max_steps": 1, "gradient_method": "unit_norm"}
@@ -392,7 +398,7 @@ SAME = {
 }
 EVALUATED = {
     "encoder-kinds": partial(of_kinds, family="bert", names=("choice", "answer", "hidden")),
-    "decoder-kinds": partial(of_kinds, family="llama", names=("reply", "mood")),
+    "decoder-kinds": chunked,
     "seq2seq-kinds": partial(of_kinds, family="t5", names=("back", "tags")),
     "evaluated": evaluated,
     "lora": partial(evaluated, given={"peft_config": LORA}, **METHODS["projection"]),

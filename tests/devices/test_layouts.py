@@ -29,7 +29,7 @@ COVER = {
     },
     "noise": {
         "ddp": "noise-masking noise-correction noise-auto",
-        "fsdp": "noise-projection",
+        "fsdp": "noise-projection noise-masking",
         "three": "finish",
         "standin": "noise-projection noise-auto",
     },
@@ -243,6 +243,11 @@ def test_bf16_stays_close(results, layout, name):
     assert torch.equal(first["weights"], second["weights"])
 
 
+@cases(["decoder-kinds", "seq2seq-kinds"], ["fsdp"])
+def test_fsdp_takes_one_pass_where_it_can(results, layout, name):
+    assert ("Fast path" in results(layout, name)[0]["messages"]) == (name == "decoder-kinds")
+
+
 @cases(["tokenized"])
 def test_one_rank_tokenises_and_all_map_its_files(results, layout, name):
     first, second = results(layout, name)
@@ -254,6 +259,6 @@ def test_one_rank_tokenises_and_all_map_its_files(results, layout, name):
 @cases(["sum", "frozen", "lora", "bf16", "scaler", "stock", "stock-lora"], SEVERAL)
 def test_the_log_names_the_layout_and_the_path(results, layout, name):
     messages = results(layout, name)[0]["messages"]
-    slower = "padded batches, with the model's own loss" if name.startswith("stock") else "Slower exact path"
-    expected = ("(FSDP2)", slower) if layout == "fsdp" else ("(DDP)", "Fast path")
+    path = "padded batches, with the model's own loss" if name.startswith("stock") else "Fast path"
+    expected = ("(FSDP2)", path) if layout == "fsdp" else ("(DDP)", "Fast path")
     assert all(words in messages for words in expected), messages
