@@ -42,10 +42,10 @@ def test_a_bare_file_is_trained_on_and_answered(cli, tmp_path, monkeypatch, name
 
 
 @pytest.mark.parametrize(("kind", "family"), [("masked_lm", "bert"), ("causal_lm", "gpt2")])
-def test_a_text_file_needs_only_its_kind(cli, tmp_path, monkeypatch, kind, family):
+def test_a_text_file_needs_only_its_kind(cli, tiny_bert, tmp_path, monkeypatch, kind, family):
     file = tmp_path / "plain.txt"
     file.write_text("\n\n".join(toys.sentences(20)["text"]))
-    assert "causal_lm or masked_lm" in cli("check", file, status=2).err
+    assert "causal_lm or masked_lm" in cli("check", file, "--model_name_or_path", tiny_bert, status=2).err
     pipe, predictions = use(cli, tmp_path, monkeypatch, file, family, "--kind", kind, "--validation_share", 0.5)
     assert (pipe.tasks[0].kind, len(predictions)) == (kind, 39)
 
@@ -79,6 +79,6 @@ def test_a_fault_in_the_test_answers_is_found_before_training(cli, tmp_path, com
     assert "b.jsonl, row 0" in error and not list(tmp_path.glob("runs/*/*.safetensors"))
 
 
-def test_choices_without_a_label_are_refused(cli, tmp_path):
+def test_choices_without_a_label_are_refused(cli, tiny_bert, tmp_path):
     file = layouts.write(tmp_path / "a.jsonl", [row | {"label": -1} for row in layouts.rows("choices")])
-    assert "no row has a label" in cli("check", file, status=2).err
+    assert "no row has a label" in cli("check", file, "--model_name_or_path", tiny_bert, status=2).err

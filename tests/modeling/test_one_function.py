@@ -146,8 +146,10 @@ def check(folder, model_type):
         answers = [(rows, logits) for name, rows, logits in seen if name == task.name]
         assert len(answers) >= 3
         for rows, logits in answers:
-            expected = stock_logits(stock, task, rows).flatten()
-            assert toys.relative_error(logits[logits != ABSENT], expected) < 1e-4, task.name
+            expected = stock_logits(stock, task, rows)
+            if logits.ndim == 1:  # in training, a language model answers with its tokens' losses
+                expected = torch.nn.functional.cross_entropy(expected, rows.targets[task.name], reduction="none")
+            assert toys.relative_error(logits[logits != ABSENT], expected.flatten()) < 1e-4, task.name
         if task.name == "mood" and trainer.model.padding(task).side:
             words = type(trainer.model.tokenizer).from_pretrained(exports[task.name])
             batch = stock(**words(TEXTS, padding=True, return_tensors="pt")).logits
