@@ -1,5 +1,6 @@
 import gc
 import os
+from itertools import groupby
 
 import pytest
 import torch
@@ -12,6 +13,15 @@ def pytest_configure():
     torch.set_num_threads(1)  # the models are tiny, and test processes run side by side
     os.environ["OMP_NUM_THREADS"] = "1"
     os.environ.setdefault("CI", "1")  # or TRL's trainers report their use to the Hub
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    sampled = [item for item in items if item.get_closest_marker("every_third")]
+    for _, cases in groupby(sampled, lambda item: item.function):
+        for number, item in enumerate(cases):
+            if number % 3:
+                item.add_marker("slow")
 
 
 def pytest_collection_finish():

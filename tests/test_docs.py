@@ -65,6 +65,7 @@ def test_the_guide_to_several_tasks(follow):
     assert {path.parent.name for path in Path("exported").glob("*/config.json")} == {"intent", "slots"}
 
 
+@pytest.mark.slow
 def test_the_guide_to_noisy_labels(follow, capsys):
     page = follow("docs/guides/noisy-labels.md", commands=True)
     assert (page["crowd"]["label"] != page["right"]["label"]).mean() == pytest.approx(0.3, abs=0.01)
@@ -101,7 +102,12 @@ def users_files(page, follow):
 
 # The guides are run above, and docs/extending.md in test_extending.py.
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in read(page) and not re.search("guides|extending", page)]
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.slow] * (page == "docs/compare.md"))
+        for page in PAGES
+        if "```python" in read(page) and not re.search("guides|extending", page)
+    ],
 )
 def test_reference_examples_run(page, follow, users_files):
     assert len(follow(page)) > 1  # more than `__builtins__`

@@ -42,6 +42,7 @@ def test_equal_compute_paired_seeds_and_a_winner_that_runs(tmp_path, tiny_bert, 
     assert metrics["test_mood_accuracy"] == found["tasks"]["mood"]["results"][found["winner"]]["by_seed"][0]
 
 
+@pytest.mark.slow
 def test_learning_helps_and_a_configuration_does_not_differ_from_itself(tmp_path, tiny_bert):
     path = projects.write(tmp_path, tiny_bert, {"tags": {}}, max_steps=25)
     variants = {"same": {"run_name": "same"}, "frozen": {"learning_rate": 0}}

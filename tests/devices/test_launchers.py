@@ -14,6 +14,8 @@ from hf_mtl import MultiTaskModel
 from hf_mtl.cli import main
 from tests import toys
 
+pytestmark = pytest.mark.slow
+
 CONFIGS = Path(__file__).parents[2] / "recipes" / "accelerate_configs"
 
 

@@ -75,7 +75,8 @@ NAMES["one"] = sorted({*_COMPARED, "stateful", *FLOAT32, *BF16})
 
 def cases(names, layouts=(*SEVERAL, *ACCELERATORS)):
     pairs = [(layout, name) for layout in layouts for name in names if name in NAMES[layout]]
-    return pytest.mark.parametrize(("layout", "name"), pairs)
+    marked = [pytest.param(*pair, marks=[pytest.mark.slow] * (pair[0] == "three")) for pair in pairs]
+    return pytest.mark.parametrize(("layout", "name"), marked)
 
 
 def test_every_scenario_runs_in_several_processes():
@@ -83,13 +84,16 @@ def test_every_scenario_runs_in_several_processes():
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """One launch for each layout. They run side by side, since ranks mostly wait for each other."""
+def folder(tmp_path_factory, request):
+    """One launch for each layout that is tested. They run side by side, since ranks mostly wait for each other."""
     folder = tmp_path_factory.mktemp("layouts")
+    ours = [item for item in request.session.items if item.path == request.path and "layout" in item.fixturenames]
+    tested = {"one", *(item.callspec.params["layout"] for item in ours)}
     ranks.launch(1, scenarios.begin, folder, LAYOUTS["one"])
     started = [
         ranks.start(layout.ranks, scenarios.run_all, folder / name, layout, NAMES[name])
         for name, layout in LAYOUTS.items()
+        if name in tested
     ]
     assert set(ranks.finish([process for processes in started for process in processes])) == {0}
     return folder

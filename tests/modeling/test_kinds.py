@@ -119,6 +119,7 @@ def stock_loss(stock, task, dataset, words, batch):
 
 
 @pytest.mark.parametrize("family", SERVED)
+@pytest.mark.every_third
 def test_gradients_equal_each_tasks_stock_export(tmp_path, family, as_long_texts):
     trainer = build(
         tmp_path / "run",
@@ -148,6 +149,7 @@ def test_gradients_equal_each_tasks_stock_export(tmp_path, family, as_long_texts
 
 @pytest.mark.parametrize("family", ["bert", "deberta-v2", "gpt2", "llama", "t5"])
 @pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.every_third
 def test_a_trained_model_reloads_and_resumes(tmp_path, family, lora):
     adapter = {"peft_config": {"r": 2, "target_modules": "all-linear"}} if lora else {}
     settings = {

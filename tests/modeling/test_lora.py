@@ -55,6 +55,7 @@ def test_a_lora_run_reloads_and_exports_merged(tmp_path, caplog, family, options
 
 
 @pytest.mark.parametrize("name", METHODS)
+@pytest.mark.every_third
 def test_one_pass_gives_the_adapter_what_one_pass_for_each_task_does(tmp_path, monkeypatch, caplog, name):
     def run():
         settings = {"given": {"peft_config": scenarios.LORA}, **METHODS[name]}

@@ -47,6 +47,7 @@ def run(tmp_path_factory):
     return trainer, folder
 
 
+@pytest.mark.slow
 def test_fresh_processes_give_the_trainers_predictions(run, tmp_path):
     trainer, folder = run
     rows = toys.sentences(6, seed=7)

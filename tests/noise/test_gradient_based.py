@@ -122,6 +122,7 @@ def test_an_all_masked_batch_gives_a_zero_gradient(tmp_path, monkeypatch, normal
 @pytest.mark.parametrize("sampler", ["all", "exp3"])
 @pytest.mark.parametrize("gradient_method", ["sum", "metabalance"])
 @pytest.mark.parametrize("noise_method", ["projection", "masking", "correction", "auto"])
+@pytest.mark.every_third
 def test_accumulation_equals_one_large_batch(tmp_path, noise_method, gradient_method, sampler):
     moves = []
     for batch, accumulation in ((6, 1), (2, 3)):

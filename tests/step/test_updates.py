@@ -155,6 +155,7 @@ def moved(tmp_path, batch, accumulation, **settings):
     ],
     ids=str,
 )
+@pytest.mark.every_third
 def test_accumulation_equals_one_large_batch(tmp_path, settings):
     assert toys.relative_error(moved(tmp_path, 4, 2, **settings), moved(tmp_path, 8, 1, **settings)) < 2e-5
 

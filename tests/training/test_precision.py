@@ -29,6 +29,7 @@ def update(folder, scale=None, half=False, **settings):
 
 
 @pytest.mark.parametrize("name", METHODS)
+@pytest.mark.every_third
 def test_no_setting_changes_a_methods_update(tmp_path, name):
     plain = update(tmp_path, scale=1.0, **METHODS[name])
     assert toys.relative_error(update(tmp_path, 1024.0, activation_checkpointing=True, **METHODS[name]), plain) < 1e-5
