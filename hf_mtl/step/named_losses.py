@@ -1,6 +1,5 @@
 """Losses that a script computes itself, each under a task's name."""
 
-import math
 from collections.abc import Callable, Generator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -49,7 +48,6 @@ class NamedLossObjective(Objective[Any]):
     Args:
         loss_shares: The named tasks' losses in a micro-batch, as shares of this rank's. The ranks' are averaged.
         count_labels: `Trainer`'s `num_items_in_batch`, from one dataset's batches in a step.
-        skips_overflow: Whether a gradient scaler is at work, so that a loss that is not finite may be its doing.
     """
 
     def __init__(
@@ -61,13 +59,11 @@ class NamedLossObjective(Objective[Any]):
         process_group: ProcessGroup,
         *,
         seed: int = 0,
-        skips_overflow: bool = False,
     ) -> None:
         super().__init__(model, parameters, SparseEngine(model), process_group)
         self._loss_shares = loss_shares
         self._count_labels = count_labels
         self._seed = seed
-        self._skips_overflow = skips_overflow
         self._seeds_dropout = False
 
     def units(self, micro_batches: Sequence[Any]) -> dict[str, float]:
@@ -92,14 +88,7 @@ class NamedLossObjective(Objective[Any]):
             parts = list(zip(*map(self._counted, zip(*micro_batches, strict=True)), strict=True))
         else:
             parts = [((list(loss_weights), batch),) for batch in micro_batches]
-        sums = super().backward(parts, loss_weights, store, key)
-        for name, loss in zip(loss_weights, sums.tolist(), strict=True):
-            if store is not None and not (math.isfinite(loss) or self._skips_overflow):
-                raise UserError(
-                    f"Task {name!r}: its loss is not finite ({loss}) in step {key[0] + 1}, which was not applied. "
-                    "Check its labels and the learning rate. A mean over no labelled rows is NaN: return zero instead."
-                )
-        return sums
+        return super().backward(parts, loss_weights, store, key)
 
     def _counted(self, batches: Sequence[Any]) -> Parts:
         count = self._count_labels([batch.rows.inputs for batch in batches])

@@ -233,8 +233,11 @@ class LossSetup(ScriptSetup):
             lambda batches: None if is_named else compat.count_labels(trainer, batches),
             trainer.process_group,
             seed=self.args.seed,
-            skips_overflow=trainer.accelerator.scaler is not None,
         )
+
+    @property
+    def needs_finite_losses(self) -> bool:
+        return True
 
     def _sole_share(self, names: Sequence[str], batch: TrainerBatch) -> dict[str, Tensor]:
         losses = dict.fromkeys(names, self._loss(batch.inputs, batch.num_items_in_batch))

@@ -12,6 +12,8 @@ from transformers import EarlyStoppingCallback, TrainerState
 from transformers.trainer_callback import CallbackHandler
 
 from ..config import MultiTaskConfig
+from ..errors import UserError
+from ..step.combining import StepResult
 from ..step.objective import Objective
 from ..step.stages import StageScheduler, plan_stages
 from ..step.train_step import TrainStep
@@ -36,6 +38,7 @@ class TrainingRun:
         self.total_steps = self.stages[-1].steps.stop
         self.main_steps = next((len(stage.steps) for stage in self.stages if stage.name == "main"), self.total_steps)
         self.learning_rates = StageLearningRates(args.get_warmup_steps(schedule_steps) / max(schedule_steps, 1))
+        self._has_warned_of_skips = False
         self._validation_is_noisy = any(noisy.has_noisy_validation for noisy in setup.noisy_tasks)
 
     @property
@@ -101,11 +104,26 @@ class TrainingRun:
             clear_device_cache()
         loss_scale = None if scaler is None else scaler.scale(torch.ones((), device=args.device)).item()
         result = step.compute_gradients(number, loss_scale)
+        if result.non_finite and scaler is None:  # a scaler overflows on purpose
+            self._report_non_finite(result)
         tokens = step.objective.tokens(result.micro_batches)
         if args.include_num_input_tokens_seen != "no":
             state.num_input_tokens_seen += int(step.objective.process_group.sum(torch.tensor(tokens)))
         loss = torch.full((), math.nan if result.non_finite else result.loss, device=args.device)
         return loss, 6.0 * tokens * self._dense_parameters
+
+    def _report_non_finite(self, result: StepResult) -> None:
+        names, number = ", ".join(map(repr, result.non_finite)), result.number + 1
+        if self._setup.needs_finite_losses and not math.isfinite(loss := result.losses[result.non_finite[0]]):
+            raise UserError(
+                f"Task {names}: its loss is not finite ({loss}) in step {number}, which was not applied. "
+                "Check its labels and the learning rate. A mean over no labelled rows is NaN: return zero instead."
+            )
+        if not self._has_warned_of_skips:
+            self._has_warned_of_skips = True
+            logger.warning(
+                "Step %d is skipped: the gradient of %s is not finite. The log counts skipped_steps.", number, names
+            )
 
     def before_optimizer(self, optimizer: Any) -> None:
         rates = [float(group["lr"]) for group in optimizer.param_groups if not group.get(HEADS_GROUP)]

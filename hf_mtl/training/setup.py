@@ -174,6 +174,11 @@ class Setup(ABC):
     def objective(self, loader: Loader[Any]) -> Objective[Any]:
         """The losses of this loader's batches."""
 
+    @property
+    def needs_finite_losses(self) -> bool:
+        """Whether a loss that is not finite ends the run. Otherwise its step is skipped."""
+        return False
+
     def task_objective(self, model: MultiTaskModel, label_smoothing: float) -> TaskObjective:
         """With the fastest engine that is exact on every rank."""
         trainer, obstacle = self.trainer, None

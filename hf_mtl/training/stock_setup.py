@@ -126,6 +126,10 @@ class StockSetup(ScriptSetup):
             )
         return objective
 
+    @property
+    def needs_finite_losses(self) -> bool:
+        return self._is_keyed  # as where these datasets go through the script's own loss
+
     def _task_objective(self) -> TaskObjective:
         smoother = self.trainer.label_smoother  # `Trainer` has none for multi-label targets
         model = as_multi_task_model(self.trainer.model, self.tasks)

@@ -42,9 +42,10 @@ def test_the_step_leaves_weights_optimiser_and_methods_untouched(tmp_path, name,
 
 
 @pytest.mark.parametrize("name", ["sum", "projection"])
-def test_a_run_of_them_stops_and_names_the_task(tmp_path, name):
+def test_a_run_of_them_stops_and_names_the_task(tmp_path, caplog, name):
     trainer = scenarios.build(tmp_path, ONE, max_steps=40, **scenarios.METHODS[name])
     Poison(trainer, "tags", range(1, 40))
     with pytest.raises(UserError, match="gradient of 'tags' was not finite in 25 steps in a row"):
         trainer.train()
     assert toys.weights(trainer.model).isfinite().all()
+    assert caplog.text.count("is skipped") == 1 and "Step 2 is skipped" in caplog.text

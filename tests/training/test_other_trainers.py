@@ -48,6 +48,14 @@ def test_a_method_equals_the_one_written_by_hand(tmp_path, caplog, script, metho
     assert path in caplog.text and "pairs/loss" in trainer.state.log_history[0]
 
 
+def test_a_loss_that_is_not_finite_ends_the_one_pass_path_too(tmp_path):
+    trainer = build(tmp_path, "sft", datasets("sft", 3), given={"sampler": "all"})
+    [token] = trainer.processing_class.encode("Q")  # which only "pairs" has
+    trainer.model.get_input_embeddings().weight.data[token] = torch.nan
+    with pytest.raises(UserError, match=r"Task 'pairs': its loss is not finite \(nan\) in step 1"):
+        trainer.train()
+
+
 def lengths(output):
     return {"length": output.predictions.shape[1], "first": output.predictions[:, 1].mean()}
 
