@@ -3,10 +3,12 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import pairwise
 
 import numpy as np
 from datasets import Dataset
 
+from ..data import streaming
 from ..data.row_numbers import is_selection, rows_in, source_name
 from ..limits import CELL_TOO_LONG
 from ..tasks import Task, input_columns, label_column
@@ -90,6 +92,13 @@ def check_data(
     return list(dict.fromkeys(problems))
 
 
+def doubts_of_block(task: Task, block: Dataset, inputs: InputScan, labels: LabelScan) -> dict[str, Problem]:
+    """Of a stream's rows that can be read, but perhaps not as they were meant: the first problem of each sort."""
+    split = _Split(task, "train", source_name(block), block, inputs, labels)
+    found = {"text": [*split.without_text()], "label": [*split.left_out()], "meaning": split.ambiguities()}
+    return {sort: problems[0] for sort, problems in found.items() if problems}
+
+
 def _overlap_between_tasks(by_task: Sequence[Mapping[str, _Split]]) -> Iterator[Problem]:
     """The shared backbone has seen a text whichever task learned from it."""
     trained = [splits for splits in by_task if "train" in splits and splits["train"].task.weight]
@@ -155,20 +164,23 @@ class _Split:
             return
         targets, faults = self.labels.encode(self.inputs)
         yield from self._faults(faults)
-        if len(empty := np.flatnonzero(self.empty & self.labels.labelled)):
-            advice = f"there is a label but no text in {_rows(len(empty))}. Fill in the text, or delete the row."
-            yield self._problem(advice, empty, is_error=len(empty) == self.labels.labelled.sum())
-        yield from self._left_out()
+        yield from self.without_text()
+        yield from self.left_out()
         yield from self._unknown_labels()
         if self.name in _LEARNED_FROM and not faults:
             yield from self._conflicts(targets)
         if self.name == "train" and self.task.spec.categorical and self.task.spec.reads == "rows":
             yield from self._odd_classes()
-            yield from self._skew()
+            yield from list(self._sorted_stream()) or self._skew()
         if self.name == "train" and (self.task.has_votes or self.task.label_format == "probabilities"):
             yield from self._losing_classes()
 
-    def _left_out(self) -> Iterator[Problem]:
+    def without_text(self) -> Iterator[Problem]:
+        if len(empty := np.flatnonzero(self.empty & self.labels.labelled)):
+            advice = f"there is a label but no text in {_rows(len(empty))}. Fill in the text, or delete the row."
+            yield self._problem(advice, empty, is_error=len(empty) == self.labels.labelled.sum())
+
+    def left_out(self) -> Iterator[Problem]:
         split = f"of the {self.name} data"
         marks = " -100 counts as blank, and so does -1 unless `labels` lists it." * bool(self.labels.index.classes)
         rows = np.flatnonzero(~self.labels.labelled)
@@ -264,6 +276,16 @@ class _Split:
                 f"these classes are never a row's best label: {', '.join(map(repr, names)):.300}. If they are slips, "
                 "correct them."
             )
+
+    def _sorted_stream(self) -> Iterator[Problem]:
+        """Rows are shuffled only within a block, so the model would see one class after another."""
+        if streaming.stream_of(self.dataset) and len(self.dataset) == streaming.BLOCK_ROWS:
+            spans = sorted((rows[0], rows[-1]) for rows in self.labels.rows.values())
+            if all(end < start for (_, end), (start, _) in pairwise(spans)):
+                yield self._for_task(
+                    f"the stream seems sorted by label: in its first {len(self.dataset):,} rows, no class returns "
+                    "after another. Shuffle it beforehand, or the model will favour the class that it saw last."
+                )
 
     def _skew(self) -> Iterator[Problem]:
         counts = {name: count for name, count in self.labels.counts.items() if count}

@@ -10,6 +10,8 @@ from ..errors import UserError
 from ..limits import CELL_TOO_LONG
 from ..tasks import Task, input_columns, resolve_labels
 from ..tasks.scan import LabelColumn
+from .data import doubts_of_block
+from .problems import Problem
 from .scan import InputScan, LabelScan
 
 NOT_STREAMED = "needs indexed rows, which a stream lacks."
@@ -33,10 +35,11 @@ def resolve_streamed_labels(task: Task, first_rows: Dataset) -> Task:
         ) from None
 
 
-def check_block(task: Task, block: Dataset) -> None:
-    """Cells that cannot be read are found in tokenising."""
+def check_block(task: Task, block: Dataset) -> dict[str, Problem]:
+    """Returns what is only doubtful, by sort. Cells that cannot be read are found in tokenising."""
     where = source_name(block)
-    if rows := InputScan(block, input_columns(task, block.column_names)).oversized:
+    inputs = InputScan(block, input_columns(task, block.column_names))
+    if rows := inputs.oversized:
         raise task.error(f"{where}, {rows_in(block, rows)}: {CELL_TOO_LONG}")
     labels = LabelScan(task, block)
     if unknown := [label for label in labels.rows if label >= labels.index.classes]:
@@ -45,3 +48,4 @@ def check_block(task: Task, block: Dataset) -> None:
             f"{where}, {place}: the label {name!r:.80} is not among those that training began with. Correct it and "
             "resume, or list all classes in `labels` and start a new run."
         )
+    return doubts_of_block(task, block, inputs, labels)

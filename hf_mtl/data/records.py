@@ -173,6 +173,11 @@ def json_values(path: Path, *, one_per_line: bool, may_spread: bool = True) -> I
             try:
                 value = json.loads(text)
             except RecursionError, ValueError:
+                if not may_spread and text.strip() in ("[", "{"):
+                    raise UserError(
+                        f"{path}, line {line}: a value goes on over several lines, so the file cannot be streamed. "
+                        "Write one object on each line."
+                    ) from None
                 yield from _spread_values(text + "".join(lines) if may_spread else text.rstrip(), line, path)
             else:
                 if text.count("{") + text.count("[") > MAX_DEPTH:

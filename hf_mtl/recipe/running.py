@@ -97,8 +97,9 @@ def prepare(recipe: Recipe) -> PreparedRecipe:
     for name in [name for name in needing if stream_of(files["train"][name])]:
         needing.remove(name)
         if recipe.validation_share != 0:
-            message = f"Task {name!r}: validation_share {NOT_STREAMED} To validate it, give it `validation`."
-            problems.append(Problem(message, is_error=recipe.validation_share is not None))
+            is_asked = recipe.validation_share is not None
+            cause = f"validation_share {NOT_STREAMED}" if is_asked else "no rows of a stream are held out."
+            problems.append(Problem(f"Task {name!r}: {cause} To validate it, give it `validation`.", is_asked))
     if prepared.config is not None and recipe.validation_share != 0:
         seed = prepared.config.seed if prepared.config.data_seed is None else prepared.config.data_seed
         train, held = hold_out(

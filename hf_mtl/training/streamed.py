@@ -71,6 +71,7 @@ class TokenisedStream:
         self.size = stream.size
         self._stream, self._columns, self._tasks = stream, columns, tasks
         self._tokenizer, self._process_group, self._collated = tokenizer, process_group, collated
+        self._warned: set[tuple[str, str]] = set()
 
     def blocks(self, start: Position, fingerprint: str | None, *, shuffle: bool) -> Iterator[Block]:
         blocks = self._endless(start, fingerprint, shuffle)
@@ -123,7 +124,10 @@ class TokenisedStream:
 
     def _tokenised(self, position: Position, dataset: Dataset) -> Block:
         for task in self._tasks:
-            check_block(task, dataset)
+            for sort, problem in check_block(task, dataset).items():
+                if position.row and (task.name, sort) not in self._warned:  # the first block was checked beforehand
+                    self._warned.add((task.name, sort))
+                    logger.warning("%s Later such rows are not reported.", problem)
         [tokens] = token_batches(dataset, self._tasks, self._tokenizer)
         weights = {task.name: row_weights(task, dataset) for task in self._tasks if task.row_weight}
         rows = WeightedRows(TokenTable([tokens], self._tasks), weights)

@@ -228,6 +228,27 @@ def test_a_broken_line_of_a_file_is_named(tmp_path):
         texts(build(tmp_path / "run", path, streaming=True), 6)
 
 
+def test_a_file_of_indented_json_is_told_from_a_broken_one(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text(json.dumps(list(ROWS), indent=1))
+    with pytest.raises(UserError, match="line 1: a value goes on over several lines"):
+        streaming.open_stream(path).first_rows()
+
+
+def test_doubtful_later_rows_are_reported_once(tmp_path, caplog):
+    rows = [{"text": row["text"], "size": str(row["size"])} for row in ROWS]
+    rows[13]["text"] = rows[37]["text"] = rows[14]["size"] = ""
+    rows[30]["size"] = "1,234"
+    texts(build(tmp_path, generated(rows), [Task("mood", text="text", label="size")]), 22)
+    for problem in ("no text", "leaving out", "'1,234' may be thousands"):
+        assert caplog.text.count(problem) == 1
+
+
+@pytest.mark.parametrize(("rows", "is_sorted"), [(ROWS.sort("mood"), True), (ROWS, False)])
+def test_a_sorted_stream_gets_a_warning(tmp_path, caplog, rows, is_sorted):
+    build(tmp_path, generated(rows), [Task("mood", text="text", label="mood", labels=toys.MOODS)])
+    assert ("sorted by label" in caplog.text) == is_sorted
+
+
 def test_a_stream_that_cannot_start_again_is_named(tmp_path):
     class Once:
         rows = iter(ROWS)
