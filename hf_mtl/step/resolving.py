@@ -65,7 +65,10 @@ def resolve_methods(
     names, primary, weights = zip(*((task.name, task.primary, task.weight) for task in tasks), strict=True)
     method.check(StepTasks(names, primary, weights))
     if frozen_backbone and method.needs_gram:
-        raise UserError(f"The backbone is frozen, so {method.name!r} has no shared gradients to weigh. Use 'sum'.")
+        raise UserError(
+            f"The backbone is frozen, or the losses share no parameter, so {method.name!r} has no shared gradients to "
+            "weigh. Use 'sum'."
+        )
 
     scaling = methods.loss_scaling(given("loss_scaling"))
     if scaling.needs_priors:

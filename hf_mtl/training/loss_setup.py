@@ -29,6 +29,7 @@ from .scripts import is_users_class
 
 logger = logging.getLogger("hf_mtl")
 
+_ROUNDING = 0.01  # of a sum in bfloat16
 _PROBED_BATCHES = 32  # at most, while some loss has not yet had a label to learn from
 
 
@@ -94,7 +95,7 @@ class LossSetup(ScriptSetup):
             with self._probing(training=True), self.trainer.accelerator.autocast():
                 try:
                     inputs = rows.take(index).inputs
-                    found, _ = self._losses(inputs, compat.count_labels(self.trainer, [inputs]))
+                    found, outputs = self._losses(inputs, compat.count_labels(self.trainer, [inputs]))
                 except Exception as error:
                     error.add_note("A batch is run before training, to find its losses and the parameters of each.")
                     raise
@@ -115,8 +116,28 @@ class LossSetup(ScriptSetup):
                 raise UserError(f"{problem} Do not detach it, or set the task's weight to 0.")
             logger.warning("%s Unless its layers are only frozen for now, it teaches nothing.", problem)
         if is_named:
+            self._check_total(found, outputs)
             return [_Probe(keys, rows, reached, True)]
         return [_Probe([key], rows, {name: reached[name]}, False) for key, name in zip(keys, reached, strict=True)]
+
+    def _check_total(self, losses: Mapping[str, Any], outputs: Any) -> None:
+        """A script may still return the total that it used to train on, with weights that are then lost."""
+        if "loss" in losses and len(losses) > 1:
+            raise UserError(
+                "Each named loss is trained on, so a total named 'loss' would count the others twice. Leave it out, "
+                "and give its weights as Task(name, weight=…)."
+            )
+        if isinstance(outputs, Mapping) and isinstance(total := outputs.get("loss"), Tensor) and total.numel() == 1:
+            weights = {task.name: task.weight for task in self._declared or ()}
+            parts = {name: loss for name, loss in losses.items() if isinstance(loss, Tensor) and loss.numel() == 1}
+            ours = sum(weights.get(name, 1.0) * loss.item() for name, loss in parts.items())
+            if abs(total.item() - ours) > _ROUNDING * abs(ours):
+                logger.warning(
+                    "The output's `loss` (%.4g) is not trained on, and differs from the weighted sum of its `losses` "
+                    "(%.4g), which is. Name every term, and give its weight as Task(name, weight=…).",
+                    total.item(),
+                    ours,
+                )
 
     def _names(self, keys: Sequence[str]) -> Sequence[str]:
         """For a loss that has none."""

@@ -274,6 +274,7 @@ def frozen():
     [
         (lambda: {"model": Changed(lambda losses: losses | {"size": losses["size"].detach()})}, "'size'.*no trainable"),
         (lambda: {"model": Changed(lambda losses: list(losses.values()))}, "must map task names"),
+        (lambda: {"model": Changed(lambda losses: losses | {"loss": sum(losses.values())})}, "others twice"),
         (lambda: {"model": Summed(), "tasks": own.tasks()}, "'wrong': its loss is missing"),
         (lambda: {"data": {"mood": own.rows(), "size": own.rows(6, 1, ["mood"])}}, "'wrong'.* both 'mood' and 'size'"),
         (lambda: {"data": {"mood": own.rows(), "size": []}}, r"train_dataset\['size'\] has no rows"),
@@ -293,6 +294,17 @@ def frozen():
 def test_mistakes_are_refused_at_construction(tmp_path, given, message):
     with pytest.raises(UserError, match=message):
         build(tmp_path, **given())
+
+
+@pytest.mark.parametrize("weight", [1.0, 0.1])
+def test_a_total_whose_weights_are_lost_gets_a_warning(tmp_path, caplog, weight):
+    class WithTotal(Heads):
+        def forward(self, input_ids, attention_mask, mood=None):
+            losses, _ = self.losses(input_ids, attention_mask, mood)
+            return {"loss": losses["mood"] + 0.1 * losses["wrong"], "losses": losses}
+
+    build(tmp_path, WithTotal(), tasks=[Task("wrong", weight=weight)])
+    assert ("is not trained on" in caplog.text) == (weight == 1.0)
 
 
 def test_a_callback_may_thaw_the_layers_that_a_loss_needs(tmp_path, caplog):
