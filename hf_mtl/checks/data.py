@@ -20,7 +20,7 @@ from ..tasks.placeholders import placeholders
 from ..tasks.row_weights import row_weights
 from ..tasks.scan import LabelColumn
 from .merging import parts_of
-from .problems import Problem, collecting
+from .problems import Problem, collecting, enforce
 from .scan import MAX_BAD_CELLS, InputScan, LabelScan
 from .unread import unread_columns
 
@@ -93,9 +93,10 @@ def check_data(
 
 
 def doubts_of_block(task: Task, block: Dataset, inputs: InputScan, labels: LabelScan) -> dict[str, Problem]:
-    """Of a stream's rows that can be read, but perhaps not as they were meant: the first problem of each sort."""
+    """The first warning of each sort for a stream's rows. What may be misread is refused, as in any file."""
     split = _Split(task, "train", source_name(block), block, inputs, labels)
-    found = {"text": [*split.without_text()], "label": [*split.left_out()], "meaning": split.ambiguities()}
+    enforce(split.ambiguities())
+    found = {"text": [*split.without_text()], "label": [*split.left_out()]}
     return {sort: problems[0] for sort, problems in found.items() if problems}
 
 

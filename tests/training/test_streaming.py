@@ -237,10 +237,12 @@ def test_a_file_of_indented_json_is_told_from_a_broken_one(tmp_path):
 def test_doubtful_later_rows_are_reported_once(tmp_path, caplog):
     rows = [{"text": row["text"], "size": str(row["size"])} for row in ROWS]
     rows[13]["text"] = rows[37]["text"] = rows[14]["size"] = ""
-    rows[30]["size"] = "1,234"
     texts(build(tmp_path, generated(rows), [Task("mood", text="text", label="size")]), 22)
-    for problem in ("no text", "leaving out", "'1,234' may be thousands"):
+    for problem in ("no text", "leaving out"):
         assert caplog.text.count(problem) == 1
+    rows[30]["size"] = "1,234"
+    with pytest.raises(UserError, match="'1,234' may be thousands"):
+        texts(build(tmp_path, generated(rows), [Task("mood", text="text", label="size")]), 22)
 
 
 @pytest.mark.parametrize(("rows", "is_sorted"), [(ROWS.sort("mood"), True), (ROWS, False)])
