@@ -71,11 +71,13 @@ if "cuda" in LAYOUTS:
 # What the others are compared with. The single process's own resuming is tested in `training/test_resume.py`.
 _COMPARED = {name for names in NAMES.values() for name in names} & {*SAME, *EVALUATED, "audited", "bf16"}
 NAMES["one"] = sorted({*_COMPARED, "stateful", *FLOAT32, *BF16})
+SLOW = {("three", name) for name in NAMES["three"]}
+SLOW |= {(layout, name) for sort in COVER.values() for layout in sort for name in sort[layout].split()[1::2]}
 
 
 def cases(names, layouts=(*SEVERAL, *ACCELERATORS)):
     pairs = [(layout, name) for layout in layouts for name in names if name in NAMES[layout]]
-    marked = [pytest.param(*pair, marks=[pytest.mark.slow] * (pair[0] == "three")) for pair in pairs]
+    marked = [pytest.param(*pair, marks=[pytest.mark.slow] * (pair in SLOW)) for pair in pairs]
     return pytest.mark.parametrize(("layout", "name"), marked)
 
 
@@ -88,12 +90,14 @@ def folder(tmp_path_factory, request):
     """One launch for each layout that is tested. They run side by side, since ranks mostly wait for each other."""
     folder = tmp_path_factory.mktemp("layouts")
     ours = [item for item in request.session.items if item.path == request.path and "layout" in item.fixturenames]
-    tested = {"one", *(item.callspec.params["layout"] for item in ours)}
+    tested = {(item.callspec.params["layout"], item.callspec.params["name"]) for item in ours}
+    tested |= {("one", name) for _, name in tested} | {("one", name) for name in {*NAMES["one"]} - _COMPARED}
+    names = {layout: [name for name in NAMES[layout] if (layout, name) in tested] for layout in LAYOUTS}
     ranks.launch(1, scenarios.begin, folder, LAYOUTS["one"])
     started = [
-        ranks.start(layout.ranks, scenarios.run_all, folder / name, layout, NAMES[name])
+        ranks.start(layout.ranks, scenarios.run_all, folder / name, layout, names[name])
         for name, layout in LAYOUTS.items()
-        if name in tested
+        if names[name]
     ]
     assert set(ranks.finish([process for processes in started for process in processes])) == {0}
     return folder

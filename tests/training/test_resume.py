@@ -16,6 +16,7 @@ ONE = scenarios.LAYOUTS["one"]
 
 
 @pytest.mark.parametrize("name", scenarios.METHODS)
+@pytest.mark.every_third
 def test_every_method_resumes_bit_exactly(tmp_path, name):
     found = scenarios.resumed(tmp_path, ONE, **scenarios.METHODS[name])
     assert torch.equal(found["weights"], found["unbroken"]["weights"])

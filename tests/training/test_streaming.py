@@ -147,6 +147,7 @@ NOISE = {"noise_method": "masking", "trusted_finish": {"epochs": 1, "batch_size"
 
 
 @pytest.mark.parametrize("name", [*SAMPLERS, "masking"])
+@pytest.mark.every_third
 def test_every_sampler_resumes_exactly(tmp_path, name):
     settings = {"sampler": {"name": name, **OPTIONS.get(name, {})}}
     if name == "masking":
