@@ -24,8 +24,11 @@ def pytest_collection_modifyitems(items):
                 item.add_marker("slow")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each `train` begins by searching all imported modules for garbage
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Or each `train` begins by searching all that earlier tests have imported for garbage."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_sessionfinish():
