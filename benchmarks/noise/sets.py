@@ -1,8 +1,6 @@
 """Data sets whose training rows have a noisy `label` beside the reference, `gold`. Some noise is real, some made."""
 
 import codecs
-import gzip
-import json
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -40,8 +38,7 @@ class NoisySet:
 
 @cache
 def _records(one: NoisySet, split: str) -> list[Row]:
-    with gzip.open(shared_data.folder() / "data" / one.case.data / f"{split}.jsonl.gz") as lines:
-        rows = list(map(json.loads, lines))
+    rows = shared_data.records(one.case.data, split)
     rows = [rows[row] for row in np.random.default_rng(0).permutation(len(rows))[: MOST_ROWS[split]]]
     for row in rows:
         row["gold"] = row.get("gold", row[one.case.label])

@@ -49,9 +49,9 @@ class Auto(NoiseMethod):
         return {"main": steps}
 
     def stage_data(self, stage: StageName, context: NoiseContext) -> StageData:
-        labels = aggregated(context.labels)
         if stage == "self_training":
             return _student_data(context)
+        labels = aggregated(context.labels)
         if labels.votes and len(labels.trusted_rows):
             # They show better than the votes how far a label can be believed.
             labels = replace(labels, votes=None, soft=None)

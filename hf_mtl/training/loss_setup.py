@@ -26,6 +26,7 @@ from .devices import compiler_options
 from .loss_scorer import LossScorer
 from .script_setup import SOLE_TASK, ScriptSetup, keeping_random_state
 from .scripts import is_users_class
+from .task_data import nothing_trained
 
 logger = logging.getLogger("hf_mtl")
 
@@ -173,7 +174,7 @@ class LossSetup(ScriptSetup):
                 raise tasks[0].error("it shares its batches with other losses. Give them all the same batch_size.")
             sources += [ScriptSource(probe.rows, tasks)] if tasks else []  # type: ignore[arg-type]
         if probes and not sources:
-            raise UserError("Every task has weight 0, so nothing would be trained. Give one a weight.")
+            raise nothing_trained()
         if not probes or self.is_named:
             self.scorer = LossScorer(self.trainer, self._losses)
         return sources, {}

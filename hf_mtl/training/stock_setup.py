@@ -75,12 +75,11 @@ class StockSetup(ScriptSetup):
         without_peft(trainer.model).use_kernels = False  # as in every backbone
         datasets, declared = self._train_datasets(), {task.name: task for task in self._declared or ()}
         for task in declared.values():
-            if task.weight and task.name not in datasets:
-                raise task.error(f"train_dataset has only {', '.join(datasets)}. Add its data, or set its weight to 0.")
+            task_data.require_data(task, datasets)
         self.tasks = self._of_the_models_kind((declared | {k: Task(k) for k in datasets if k not in declared}).values())
         check_names(self.tasks)
         if not (trained := [task for task in self.tasks if task.weight]):
-            raise UserError("Every task has weight 0, so nothing would be trained. Give one a weight.")
+            raise task_data.nothing_trained()
         self.check_settings()
         if not self.is_plain:
             if any("labels" not in self._first_rows(1, key) for key in datasets):

@@ -127,11 +127,20 @@ def unlabelled_by_task(given: Any, tasks: Sequence[Task]) -> dict[str, Dataset]:
     return {task.name: unlabelled_inputs(task, datasets[task.name]) for task in tasks if task.name in datasets}
 
 
+def require_data(task: Task, train: Collection[str]) -> None:
+    if task.weight and task.name not in train:
+        raise task.error(f"train_dataset has only {', '.join(train)}. Add its data, or set its weight to 0.")
+
+
+def nothing_trained() -> UserError:
+    return UserError("Every task has weight 0, so nothing would be trained. Give one a weight above 0.")
+
+
 def resolved_tasks(tasks: Sequence[Task], train: Mapping[str, Dataset], other: Mapping[str, Dataset]) -> list[Task]:
     resolved = []
     for task in tasks:
-        if train and task.weight and task.name not in train:
-            raise task.error(f"train_dataset has only {', '.join(train)}. Add its data, or set its weight to 0.")
+        if train:
+            require_data(task, train)
         if task.name in train or (task.name in other and not (task.kind and task.text and task.label)):
             dataset = train[task.name] if task.name in train else other[task.name]
             try:

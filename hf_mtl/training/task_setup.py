@@ -200,7 +200,7 @@ class TaskSetup(Setup):
     def read_sources(self) -> tuple[list[DataSource], dict[str, RowSource]]:
         trained = [task for task in self.tasks if task.weight]
         if self.trainer.train_dataset and not trained:
-            raise UserError("Every task has weight 0, so nothing would be trained. Give one a weight above 0.")
+            raise task_data.nothing_trained()
         collators = task_data.by_task("data_collator", self._collators, self.tasks)
         self.trusted = TrustedData(self.tasks, task_data.trusted_by_task(self.trainer.trusted_dataset, self.tasks))
         train, trusted = self.trusted.withhold(self.trainer.train_dataset or {}, self.args)
